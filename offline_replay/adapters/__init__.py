@@ -1,0 +1,1 @@
+"""Our batches as Dopamine, PyTorch and tf.data want them."""

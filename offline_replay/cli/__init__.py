@@ -1,0 +1,1 @@
+"""The offline-replay command, one module a verb."""

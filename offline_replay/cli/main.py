@@ -1,0 +1,78 @@
+"""Picks the verb, parses its flags, and turns our errors into one line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from offline_replay.errors import DatasetWarning, OfflineReplayError
+
+# Each verb is a module with add_arguments(parser) and run(args). It imports what it
+# needs inside run, so that --help stays instant.
+VERBS = {
+    "demo": "record Breakout, then watch DQN and CQL learn from the logs",
+    "inspect": "show the steps, episodes and returns of each checkpoint",
+    "verify": "read every byte of a dataset and list its problems",
+    "play": "write an episode as MP4 or GIF",
+    "pack": "pack checkpoints into the cache ahead of time",
+    "cache": "list or prune packed files",
+    "train": "train an agent on replay logs",
+    "evaluate": "score a training checkpoint in the emulator",
+    "sweep": "train games x configs x seeds",
+    "report": "compare runs over seeds",
+    "record": "play a game and write replay logs",
+    "import": "turn Atari-HEAD, RLDS or Minari data into replay logs",
+    "export": "write a selection as checkpoints, shards or a Minari dataset",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+    parser = argparse.ArgumentParser(
+        prog="offline-replay", description="Offline reinforcement learning on Dopamine replay logs."
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for verb, summary in VERBS.items():
+        verb_parser = verbs.add_parser(verb, help=summary, description=summary)
+        if words[:1] == [verb]:
+            module = importlib.import_module(f"offline_replay.cli.{verb}_verb")
+            module.add_arguments(verb_parser)
+    args = parser.parse_args(words)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    with warnings.catch_warnings():
+        _print_our_warnings_plainly()
+        try:
+            return int(module.run(args) or 0)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (OfflineReplayError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+
+
+def _with_underscores(word: str) -> str:
+    """Flags are spelt as Dopamine's are; --base-dir means --base_dir."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word[2:].partition("=")
+    return f"--{name.replace('-', '_')}{equals}{value}"
+
+
+def _print_our_warnings_plainly() -> None:
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: object) -> None:
+        if issubclass(category, DatasetWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *rest)  # type: ignore[arg-type]
+
+    warnings.showwarning = show  # type: ignore[assignment]

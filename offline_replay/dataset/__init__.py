@@ -1,0 +1,1 @@
+"""Which rows are real, in what order; episodes and selections."""

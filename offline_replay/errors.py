@@ -1,0 +1,59 @@
+"""The errors and warnings that users are meant to read."""
+
+from __future__ import annotations
+
+import warnings
+
+
+class OfflineReplayError(Exception):
+    """A problem that the user can fix. The command line prints it without a traceback."""
+
+
+class UsageError(OfflineReplayError, ValueError):
+    """An argument or a setting cannot work."""
+
+
+class RowError(UsageError, IndexError):
+    """An index names padding, a stale row, or something else that is not data."""
+
+
+class MissingExtraError(OfflineReplayError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class DatasetError(OfflineReplayError, ValueError):
+    """A file or folder cannot be used. Always names the path, the cause and the remedy."""
+
+    def __init__(self, path: object, cause: str, remedy: str) -> None:
+        super().__init__(str(path), cause, remedy)
+        self.path = str(path)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}. {self.remedy}."
+
+
+class MissingFileError(DatasetError):
+    """A file or folder that is needed does not exist."""
+
+
+class CacheError(DatasetError):
+    """The cache, not the dataset, is at fault: a full disk or a damaged packed file."""
+
+
+class DatasetWarning(UserWarning):
+    """Something was assumed, skipped or looks wrong, and work went on."""
+
+
+COPY_AGAIN = "Copy or download this file again, or leave its suffix out"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DatasetWarning, stacklevel=3)
+
+
+def require_positive(**values: int) -> None:
+    for name, value in values.items():
+        if not hasattr(value, "__index__") or value < 1:
+            raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")

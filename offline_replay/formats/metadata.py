@@ -1,0 +1,71 @@
+"""What our writer records beside a checkpoint or shard, in a small JSON file."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+from offline_replay.errors import COPY_AGAIN, DatasetError
+
+FORMAT = "offline_replay.checkpoint"
+VERSION = 1
+MAX_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    """Facts that Dopamine's own files cannot hold. None means unknown."""
+
+    game: str | None = None  # an ALE game, as in "MsPacman"
+    environment: str | None = None  # a Gymnasium id, as in "CartPole-v1"
+    num_actions: int | None = None
+    full_action_set: bool = False  # ALE's 18 actions, not the game's minimal set
+    rewards_clipped: bool | None = None
+    # Slots of the first steps of episodes whose start is not in the file.
+    cut_starts: tuple[int, ...] = ()
+    # Slots of the last steps of episodes whose end is not in the file.
+    cut_ends: tuple[int, ...] = ()
+    # Slots of time-outs, for shards, which have no episode_end_indices.
+    timeouts: tuple[int, ...] = ()
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
+
+
+_TYPES: dict[str, Any] = {
+    "game": str | None,
+    "environment": str | None,
+    "num_actions": int | None,
+    "full_action_set": bool,
+    "rewards_clipped": bool | None,
+    "cut_starts": list,
+    "cut_ends": list,
+    "timeouts": list,
+    "settings": dict,
+}
+
+
+def parse_metadata(data: bytes, path: object) -> Metadata:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DatasetError(path, f"it is not valid JSON ({error})", COPY_AGAIN) from None
+    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
+        raise DatasetError(path, "it is not offline_replay's metadata", COPY_AGAIN)
+    version = fields.pop("version", None)
+    if version != VERSION:
+        raise DatasetError(
+            path,
+            f"it has format version {version!r}, and this release reads version {VERSION}",
+            "Upgrade offline_replay",
+        )
+    for name, value in fields.items():
+        if name not in _TYPES or not isinstance(value, _TYPES[name]):
+            raise DatasetError(path, f"its field {name!r} is not understood", COPY_AGAIN)
+        if isinstance(value, list):
+            if not all(isinstance(slot, int) and 0 <= slot < 1 << 62 for slot in value):
+                raise DatasetError(path, f"its field {name!r} is not a list of rows", COPY_AGAIN)
+            fields[name] = tuple(value)
+    return Metadata(**fields)

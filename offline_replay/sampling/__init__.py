@@ -1,0 +1,1 @@
+"""Which rows to draw, and the batches built from them."""

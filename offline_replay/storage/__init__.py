@@ -1,0 +1,1 @@
+"""Frames by row number, in memory or packed on disk."""

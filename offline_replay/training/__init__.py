@@ -1,0 +1,1 @@
+"""Agents, losses, the runner, evaluation and recording."""

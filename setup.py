@@ -1,0 +1,61 @@
+"""The package and what it depends on. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "torch": ["torch>=2.1"],
+    "minari": ["minari[hdf5,create]>=0.5"],
+    "rlds": ["tensorflow-datasets>=4.9"],
+    "dask": ["dask[distributed]>=2024.1"],
+    "video": ["imageio-ffmpeg>=0.5"],
+}
+EXTRAS["dev"] = [
+    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    "hypothesis",
+    "import-linter",
+    "mypy",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "types-tqdm",
+]
+
+setup(
+    name="offline_replay",
+    version="0.1.0",
+    description="Exact, small and fast offline RL on Dopamine replay logs",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["offline_replay*"]), "offline_replay.configs"],
+    package_dir={"offline_replay.configs": "configs"},
+    package_data={"offline_replay": ["py.typed"], "offline_replay.configs": ["**/*.gin"]},
+    install_requires=[
+        "aiohttp",  # fsspec reads http(s) through it
+        "ale-py>=0.10.1",
+        "dopamine-rl>=4.0.9,<4.2",
+        "filelock>=3.12",
+        "flax",
+        "fsspec>=2023.10",
+        "gin-config>=0.5",
+        "gymnasium>=1.0",
+        "imageio>=2.31",
+        "jax",
+        "matplotlib>=3.7",
+        "numpy>=1.26",
+        "optax",
+        "pillow>=10.1",
+        "platformdirs>=3",
+        "psutil>=5.9",
+        "tensorboard",  # Dopamine needs it and does not say so
+        "tensorflow>=2.18",
+        "tqdm>=4.64",
+        "zlib-ng>=0.5",
+        "zstandard>=0.22",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["offline-replay = offline_replay.cli.main:main"]},
+    classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in range(10, 14)],
+)
