@@ -1,0 +1,111 @@
+"""Every repair that Dopamine needs on today's packages.
+
+Each is made in this process only, and only if the installed versions need it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+import warnings
+from typing import Any
+
+from offline_replay.errors import MissingExtraError, UsageError
+
+
+@functools.cache
+def repair() -> None:
+    """Makes Dopamine's agents, runners and environments importable. Call it before they are."""
+    _prefer_keras_2()
+    _require_opencv()
+    _stand_in_for_baselines()
+    _restore_jax_type_table()
+    _restore_gin_tf()
+
+
+def repair_tensorflow_agents() -> None:
+    """Call before a TensorFlow agent is built. It ends eager execution for the whole process."""
+    repair()
+    import tensorflow as tf
+    from dopamine.discrete_domains import atari_lib
+
+    if any(base.__module__.startswith("keras.") for base in atari_lib.NatureDQNNetwork.__mro__):
+        raise UsageError(
+            "Dopamine's TensorFlow agents need Keras 2, but this process already uses Keras 3. "
+            "Import offline_replay.stock before TensorFlow, or set TF_USE_LEGACY_KERAS=1."
+        )
+    # Rainbow makes a tensor before its base class turns graph mode on.
+    tf.compat.v1.disable_v2_behavior()
+
+
+def _prefer_keras_2() -> None:
+    """Dopamine's networks pick their Keras on import, and only Keras 2 works in graph mode."""
+    if importlib.util.find_spec("tf_keras") is not None:
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+
+def _require_opencv() -> None:
+    try:
+        importlib.import_module("cv2")
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Dopamine needs OpenCV, which cannot be imported ({error}). Run: pip uninstall -y "
+            "opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from error
+
+
+def _stand_in_for_baselines() -> None:
+    """atari_lib imports OpenAI's baselines, which no longer installs, for PPO alone."""
+    try:
+        importlib.import_module("baselines.common.atari_wrappers")
+        return
+    except ImportError:
+        pass
+
+    def refuse(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise MissingExtraError(
+            f"{name} comes from OpenAI's baselines, which is not installed. "
+            "Leave create_atari_environment.use_ppo_preprocessing off."
+        )
+
+    # A user's own module may be called baselines, so that name is left alone.
+    common = _add_module("baselines.common")
+    vars(common)["atari_wrappers"] = _add_module("baselines.common.atari_wrappers")
+    vars(common.atari_wrappers)["__getattr__"] = refuse
+
+
+def _restore_jax_type_table() -> None:
+    """tensorflow-probability 0.25 writes to a table that JAX no longer exports."""
+    import jax
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        for name in ("jax.interpreters.xla", "jax.core"):
+            module = importlib.import_module(name)
+            if not hasattr(module, "pytype_aval_mappings"):
+                vars(module)["pytype_aval_mappings"] = jax._src.core.pytype_aval_mappings
+
+
+def _restore_gin_tf() -> None:
+    """Dopamine's gin files import gin.tf, whose own start-up needs the departed tf.estimator."""
+    import gin
+    import tensorflow as tf
+
+    if hasattr(tf, "estimator") or "gin.tf" in sys.modules:
+        return
+    package = _add_module("gin.tf")
+    package.__path__ = [os.path.join(folder, "tf") for folder in gin.__path__]
+    gin.tf = package
+
+
+def _add_module(name: str) -> types.ModuleType:
+    spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    return sys.modules[name]
