@@ -12,6 +12,7 @@ _HOMES = {
     "DatasetWarning": "errors",
     "FixedReplayBuffer": "adapters.fixed_replay_buffer",
     "OfflineReplayError": "errors",
+    "ReplayWriter": "formats.writer",
     "open_dataset": "sampling.queries",
 }
 
@@ -21,6 +22,7 @@ __all__ = [
     "DatasetWarning",
     "FixedReplayBuffer",
     "OfflineReplayError",
+    "ReplayWriter",
     "open_dataset",
 ]
 

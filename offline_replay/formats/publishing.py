@@ -1,0 +1,100 @@
+"""Makes written files appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import filelock
+
+from offline_replay.errors import DatasetError, UsageError
+
+_OF_A_SUFFIX = re.compile(r".*_ckpt\.(\d+)(?:\.gz|\.json|\.npy)?")
+_MARKER = ".unfinished_ckpt."
+_PART = ".part-"
+
+FileWriter = Callable[[IO[bytes]], object]
+
+
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    """The absolute path of a folder to write in."""
+    if "://" in str(folder):
+        raise UsageError(f"{folder} is a URL. Write to a local folder, then copy it there.")
+    path = Path(folder).expanduser().absolute()
+    if path.exists() and not path.is_dir():
+        raise DatasetError(path, "it is a file, not a folder", "Name a folder to write in")
+    return path
+
+
+def finished_suffixes(folder: Path) -> set[int]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    found = {int(match[1]) for name in names if (match := _OF_A_SUFFIX.fullmatch(name))}
+    return {suffix for suffix in found if f"{_MARKER}{suffix}" not in names}
+
+
+def require_free(folder: Path, suffix: int) -> None:
+    if suffix in finished_suffixes(folder):
+        raise DatasetError(
+            folder,
+            f"it already holds suffix {suffix}, and a suffix is never overwritten",
+            "Write to another folder or another suffix",
+        )
+
+
+def publish_suffix(folder: Path, suffix: int | None, files: Mapping[str, FileWriter]) -> int:
+    """Writes `files`, whose names hold {} for the suffix, in order. None takes the next suffix."""
+    with _alone_in(folder):
+        if suffix is None:
+            suffix = max(finished_suffixes(folder), default=-1) + 1
+        require_free(folder, suffix)
+        marker = folder / f"{_MARKER}{suffix}"
+        marker.touch()
+        names = [name.format(suffix) for name in files]
+        try:
+            for name, write in zip(names, files.values(), strict=True):
+                write_durably(folder / f"{_PART}{name}", write)
+            for name in names:
+                os.replace(folder / f"{_PART}{name}", folder / name)
+        except BaseException:
+            _remove_unfinished(folder)
+            raise
+        marker.unlink()
+    return suffix
+
+
+def withdraw_suffix(folder: Path, suffix: int) -> None:
+    """Removes a suffix that we wrote, hiding it from readers first."""
+    with _alone_in(folder):
+        (folder / f"{_MARKER}{suffix}").touch()
+        _remove_unfinished(folder)
+
+
+def holding(data: bytes) -> FileWriter:
+    return lambda file: file.write(data)
+
+
+def write_durably(path: Path, write: FileWriter) -> None:
+    with path.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    with filelock.FileLock(folder / ".writer.lock"):
+        _remove_unfinished(folder)  # Under the lock, a marker can only be a dead writer's.
+        yield
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for marker in list(folder.glob(f"{_MARKER}*")):
+        for path in list(folder.iterdir()):
+            match = _OF_A_SUFFIX.fullmatch(path.name)
+            if match and path != marker and marker.name == f"{_MARKER}{match[1]}":
+                path.unlink()
+        marker.unlink()
