@@ -5,6 +5,7 @@ Each is made in this process only, and only if the installed versions need it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
@@ -26,6 +27,7 @@ def repair() -> None:
     _stand_in_for_baselines()
     _restore_jax_type_table()
     _restore_gin_tf()
+    _silence_gym()
 
 
 def repair_tensorflow_agents() -> None:
@@ -103,6 +105,12 @@ def _restore_gin_tf() -> None:
     package = _add_module("gin.tf")
     package.__path__ = [os.path.join(folder, "tf") for folder in gin.__path__]
     gin.tf = package
+
+
+def _silence_gym() -> None:
+    """Dopamine imports the retired gym beside Gymnasium, and gym then prints advice to upgrade."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("gym_notices.notices").notices.clear()
 
 
 def _add_module(name: str) -> types.ModuleType:
