@@ -13,6 +13,9 @@ _HOMES = {
     "FixedReplayBuffer": "adapters.fixed_replay_buffer",
     "OfflineReplayError": "errors",
     "ReplayWriter": "formats.writer",
+    "import_atari_head": "formats.atari_head.importing",
+    "import_minari": "formats.minari_reading",
+    "import_rlds": "formats.rlds",
     "open_dataset": "sampling.queries",
 }
 
@@ -23,6 +26,9 @@ __all__ = [
     "FixedReplayBuffer",
     "OfflineReplayError",
     "ReplayWriter",
+    "import_atari_head",
+    "import_minari",
+    "import_rlds",
     "open_dataset",
 ]
 

@@ -34,7 +34,8 @@ class ColumnSpool:
         self._chunk = np.empty((rows_per_chunk, *shape), dtype)
         self._filled = 0
         self._compressor = _compressor()
-        self._waiting = _Piece(tempfile.SpooledTemporaryFile(_EPISODE_BYTES_IN_MEMORY, dir=folder))  # noqa: SIM115
+        spooled = tempfile.SpooledTemporaryFile(_EPISODE_BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
+        self._waiting = _Piece(spooled)
         self._kept = _Piece(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
 
     def append(self, row: object) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import filelock
 
 from offline_replay.errors import DatasetError, UsageError
+from offline_replay.formats.metadata import parse_metadata
 
 _OF_A_SUFFIX = re.compile(r".*_ckpt\.(\d+)(?:\.gz|\.json|\.npy)?")
 _MARKER = ".unfinished_ckpt."
@@ -28,6 +29,25 @@ def local_folder(folder: str | os.PathLike[str]) -> Path:
     if path.exists() and not path.is_dir():
         raise DatasetError(path, "it is a file, not a folder", "Name a folder to write in")
     return path
+
+
+def logs_folder(run: str | os.PathLike[str]) -> Path:
+    """Where a run's files go."""
+    path = local_folder(run)
+    return path if path.name == "replay_logs" else path / "replay_logs"
+
+
+def require_outside(target: Path, sources: Iterable[Path]) -> None:
+    for source in sources:
+        if source.is_dir() and target.resolve().is_relative_to(source.resolve()):
+            cause = f"it lies in {source}, which is being read"
+            raise DatasetError(target, cause, "Write to a folder outside it")
+
+
+def settings_of(folder: Path, suffix: int) -> dict[str, Any]:
+    """The settings that our writer kept with a suffix. Empty for another writer's."""
+    path = folder / f"metadata_ckpt.{suffix}.json"
+    return parse_metadata(path.read_bytes(), path).settings if path.exists() else {}
 
 
 def finished_suffixes(folder: Path) -> set[int]:

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import gzip
-import io
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +14,7 @@ from offline_replay.formats import games, publishing
 from offline_replay.formats.column_spool import ColumnSpool
 from offline_replay.formats.metadata import Metadata, parse_metadata
 from offline_replay.formats.step_schema import as_numbers, column_dtype, quick_test, require_fit
+from offline_replay.formats.suffix_files import EpisodeMarks, suffix_files
 
 _STEPS_AT_A_TIME = 512
 
@@ -78,10 +74,16 @@ class ReplayWriter:
         self._dtypes = dict(dtypes or {})
         self._columns: dict[str, ColumnSpool] = {}
         self._quick_tests: dict[str, Callable[[Any], bool]] = {}
-        self._marks = _Marks()
+        self._marks = EpisodeMarks()
         self._episode_steps = 0
+        self._has_start = True
         self._closed = False
         self._torn = False  # A write was interrupted, so the columns may be out of step.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Kept with each suffix, as they stand when it is finished."""
+        return self._metadata.settings
 
     def add(
         self,
@@ -149,9 +151,14 @@ class ReplayWriter:
         except BaseException:
             self._drop_episode()
             raise
-        self.end_episode(has_start=has_start, has_end=has_end)
+        self._has_start &= bool(has_start)
+        self.end_episode(has_end=has_end)
 
-    def end_episode(self, *, has_start: bool = True, has_end: bool = True) -> None:
+    def mark_cut_start(self) -> None:
+        """Says that the open episode, or else the next, began before its first step here."""
+        self._has_start = False
+
+    def end_episode(self, *, has_end: bool = True) -> None:
         """Ends the open episode, if any: as a time-out, or with `has_end=False` as a cut."""
         if not self._episode_steps:
             return
@@ -162,8 +169,9 @@ class ReplayWriter:
         self._begin_write()
         for column in self._columns.values():
             column.keep()
-        self._marks.add(rows, self._episode_steps, has_start, has_end)
+        self._marks.add(rows, self._episode_steps, self._has_start, has_end)
         self._episode_steps = 0
+        self._has_start = True
         self._torn = False
 
     def finish_suffix(self) -> None:
@@ -172,11 +180,12 @@ class ReplayWriter:
         if not self._marks.rows:
             return
         self._torn = True
-        suffix = publishing.publish_suffix(self.folder, self._next_suffix, self._files())
+        files = suffix_files(self._columns, self._marks, self._metadata, self._stack_size)
+        suffix = publishing.publish_suffix(self.folder, self._next_suffix, files)
         self.suffixes.append(suffix)
         if self._next_suffix is not None:
             self._next_suffix += 1
-        self._marks = _Marks()
+        self._marks = EpisodeMarks()
         self._torn = False
 
     def close(self) -> None:
@@ -248,53 +257,3 @@ class ReplayWriter:
         if self._closed or self._torn:
             state = "is closed" if self._closed else "failed in the middle of a write"
             raise UsageError(f"The writer of {self.folder} {state}. Make a new one.")
-
-    def _files(self) -> dict[str, publishing.FileWriter]:
-        marks = self._marks
-        metadata = dataclasses.replace(
-            self._metadata, cut_starts=tuple(marks.cut_starts), cut_ends=tuple(marks.cut_ends)
-        )
-        # With a stack of spare rows the file reads as a buffer that has not wrapped, and
-        # invalid_range is the same whatever larger capacity Dopamine loads it into.
-        invalid_range = np.arange(marks.rows - 1, marks.rows + self._stack_size, dtype=np.int64)
-        small = {
-            "metadata_ckpt.{}.json": metadata.to_json().encode(),
-            # Plain ints: NumPy 1 cannot unpickle the integers of NumPy 2.
-            "episode_end_indices_ckpt.{}.gz": gzip.compress(
-                pickle.dumps({*marks.ends}, 4), mtime=0
-            ),
-            "invalid_range_ckpt.{}.gz": _gzipped_npy(invalid_range),
-            # Last, because Dopamine loads nothing without it.
-            "add_count_ckpt.{}.gz": _gzipped_npy(np.array(marks.rows, np.int64)),
-        }
-        files: dict[str, publishing.FileWriter] = {
-            f"$store$_{name}_ckpt.{{}}.gz": functools.partial(
-                column.write_gzip, spare_rows=self._stack_size
-            )
-            for name, column in self._columns.items()
-        }
-        return files | {name: publishing.holding(data) for name, data in small.items()}
-
-
-@dataclasses.dataclass
-class _Marks:
-    """Where the episodes of the suffix being written start and end."""
-
-    rows: int = 0
-    ends: list[int] = dataclasses.field(default_factory=list)
-    cut_starts: list[int] = dataclasses.field(default_factory=list)
-    cut_ends: list[int] = dataclasses.field(default_factory=list)
-
-    def add(self, rows: int, steps: int, has_start: bool, has_end: bool) -> None:
-        self.rows += rows
-        self.ends.append(self.rows - 1)
-        if not has_start:
-            self.cut_starts.append(self.rows - steps)
-        if not has_end:
-            self.cut_ends.append(self.rows - 1)
-
-
-def _gzipped_npy(array: NDArray[Any]) -> bytes:
-    file = io.BytesIO()
-    np.save(file, array)
-    return gzip.compress(file.getvalue(), mtime=0)

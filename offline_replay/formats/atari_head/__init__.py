@@ -1,0 +1,1 @@
+"""Human play from Atari-HEAD (Zhang et al. 2019), as replay logs."""
