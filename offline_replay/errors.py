@@ -57,3 +57,8 @@ def require_positive(**values: int) -> None:
     for name, value in values.items():
         if not hasattr(value, "__index__") or value < 1:
             raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def require_discount(gamma: float) -> None:
+    if not 0 <= gamma <= 1:
+        raise UsageError(f"gamma must be from 0 to 1, not {gamma!r}.")

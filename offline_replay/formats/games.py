@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import json
 import re
+from pathlib import Path
 
 from offline_replay.errors import UsageError
 
@@ -46,6 +49,10 @@ def minimal_actions(game: str) -> tuple[int, ...]:
 
 @functools.cache
 def _rom_ids() -> dict[str, str]:
-    from ale_py import roms
-
-    return {name_key(rom): rom for rom in roms.get_all_rom_ids() if rom not in _MULTIPLAYER_ONLY}
+    # Read from ALE's list of ROMs, because importing ale_py would slow every open_dataset.
+    package = importlib.util.find_spec("ale_py")
+    if package is None or package.origin is None:
+        return {}
+    listing = json.loads((Path(package.origin).parent / "roms" / "md5.json").read_text())
+    roms = {name.removesuffix(".bin") for name in listing} - _MULTIPLAYER_ONLY
+    return {name_key(rom): rom for rom in roms}

@@ -1,0 +1,129 @@
+"""Finds the checkpoints under a path, and the game and run of each."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
+from offline_replay.formats.byte_stream import read_whole
+from offline_replay.formats.file_choice import Names, choose
+from offline_replay.formats.games import find_game, name_key
+from offline_replay.formats.layouts import CheckpointFiles, group_files, suffix_of
+from offline_replay.formats.location import Location
+from offline_replay.formats.metadata import MAX_BYTES, Metadata, parse_metadata
+
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+
+_LOG_FOLDERS = ("replay_logs", "checkpoints")
+_MAX_DEPTH = 4  # a download folder, its games, their runs, replay_logs
+
+
+def find_checkpoints(
+    paths: Paths,
+    games: Names = None,
+    runs: Names = None,
+    suffixes: Names = None,
+    skip_missing: bool = False,
+) -> list[CheckpointFiles]:
+    """Each path is one checkpoint's file, a run, its replay_logs, a game, or a root of games."""
+    found: dict[tuple[str, int], CheckpointFiles] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        for files in _under(_in_any_case(Location.parse(path))):
+            found.setdefault((files.folder.identity(), files.suffix), files)
+    if not found:
+        raise UsageError("The list of paths is empty. Name at least one folder of replay logs.")
+    return choose(list(found.values()), games, runs, suffixes, skip_missing)
+
+
+def read_metadata(files: CheckpointFiles) -> Metadata | None:
+    location = files.records.get("metadata")
+    return location and parse_metadata(read_whole(location, MAX_BYTES), location)
+
+
+def checkpoints_in(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]:
+    """The checkpoints among these files of one folder."""
+    checkpoints = group_files(folder, names)
+    if not checkpoints:
+        return []
+    game, run = _game_and_run(folder)
+    named = []
+    for files in checkpoints:
+        metadata = None
+        with contextlib.suppress(DatasetError):  # reported when the checkpoint is opened
+            metadata = read_metadata(files)
+        recorded = metadata and (metadata.game or metadata.environment)
+        own = (find_game(recorded) or recorded) if recorded else game
+        named.append(dataclasses.replace(files, game=own, run=run))
+    return named
+
+
+def _under(start: Location) -> list[CheckpointFiles]:
+    suffix = suffix_of(start.name)
+    if suffix is not None and not (start.is_local and os.path.isdir(start.path)):
+        siblings = checkpoints_in(start.parent, start.parent.list())
+        found = [files for files in siblings if files.suffix == suffix]
+    else:
+        found = list(_walk(start, _MAX_DEPTH, set()))
+    if not found:
+        raise MissingFileError(
+            start,
+            "it holds no checkpoints",
+            "Name a folder with files such as $store$_action_ckpt.0.gz, or one above it",
+        )
+    return found
+
+
+def _walk(folder: Location, depth: int, seen: set[str]) -> Iterator[CheckpointFiles]:
+    if folder.identity() in seen:
+        return
+    seen.add(folder.identity())
+    entries = folder.list()
+    if here := checkpoints_in(folder, (name for name, is_dir in entries.items() if not is_dir)):
+        yield from here
+    elif folder.name == "replay_logs" and depth < _MAX_DEPTH - 1:
+        warn(f"{folder} holds no checkpoints. Going on without it.")
+    elif depth:
+        below = [n for n, is_dir in entries.items() if is_dir and not _is_system_folder(n)]
+        # A run's own checkpoints repeat what it logged.
+        for name in ["replay_logs"] if "replay_logs" in below else sorted(below, key=_naturally):
+            yield from _walk(folder / name, depth - 1, seen)
+
+
+def _is_system_folder(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")
+
+
+def _naturally(name: str) -> list[str]:
+    """Sorts run 2 before run 10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
+
+
+def _game_and_run(folder: Location) -> tuple[str | None, str | None]:
+    run = folder.parent if folder.name in _LOG_FOLDERS else folder
+    if game := _game_named(run):
+        return game, None
+    game = _game_named(run.parent)
+    if game is None and folder.is_local and folder.identity() != folder.path:
+        game, _ = _game_and_run(Location(folder.identity()))
+    return game, run.name
+
+
+def _game_named(folder: Location) -> str | None:
+    return find_game(re.sub(r"(NoFrameskip|Deterministic)?-v[0-9]$", "", folder.name))
+
+
+def _in_any_case(location: Location) -> Location:
+    """Finds root/Pong/1 when asked for root/pong/1."""
+    if not location.is_local or os.path.lexists(location.path) or location.parent == location:
+        return location
+    parent = _in_any_case(location.parent)
+    if os.path.isdir(parent.path) and find_game(location.name):
+        for name in sorted(parent.list()):
+            if name_key(name) == name_key(location.name):
+                return parent / name
+    return parent / location.name

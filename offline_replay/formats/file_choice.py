@@ -1,0 +1,112 @@
+"""Choosing checkpoints by game, run and suffix."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Protocol, TypeVar
+
+from offline_replay.errors import MissingFileError, UsageError, warn
+from offline_replay.formats.games import name_key
+from offline_replay.formats.location import Location
+
+Names = str | int | Iterable[str | int] | None
+
+_MAX_RANGE = 1_000_000
+
+
+class Named(Protocol):
+    @property
+    def folder(self) -> Location: ...
+    @property
+    def game(self) -> str | None: ...
+    @property
+    def run(self) -> str | None: ...
+    @property
+    def suffix(self) -> int: ...
+
+
+_Checkpoint = TypeVar("_Checkpoint", bound=Named)
+
+
+def choose(
+    checkpoints: Sequence[_Checkpoint],
+    games: Names = None,
+    runs: Names = None,
+    suffixes: Names = None,
+    skip_missing: bool = False,
+) -> list[_Checkpoint]:
+    """Those that match, in their order. Asking for what is not there is an error."""
+    chosen = list(checkpoints)
+    for kind, names in (("game", games), ("run", runs)):
+        if names is not None:
+            chosen = _by_name(chosen, kind, _words(names, f"{kind}s"))
+    if suffixes is not None:
+        chosen = _by_suffix(chosen, parse_suffixes(suffixes), skip_missing)
+    return chosen
+
+
+def parse_suffixes(suffixes: Names) -> set[int]:
+    """From 3, "3", "0-9,49", range(50), or a list of any of these."""
+    numbers: set[int] = set()
+    for word in _words(suffixes, "suffixes"):
+        match = re.fullmatch(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?", word)
+        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_RANGE:
+            raise UsageError(f"{word!r} is not a suffix. Write suffixes as in 0-9,49.")
+        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return numbers
+
+
+def format_suffixes(suffixes: Iterable[int]) -> str:
+    spans: list[list[int]] = []
+    for suffix in sorted(set(suffixes)):
+        if spans and spans[-1][1] == suffix - 1:
+            spans[-1][1] = suffix
+        else:
+            spans.append([suffix, suffix])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def _words(names: Names, argument: str) -> list[str]:
+    items = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    try:
+        texts = [i if isinstance(i, str) else str(operator.index(i)) for i in items]  # type: ignore[arg-type]
+    except TypeError:
+        raise UsageError(f"{argument} takes names or whole numbers, not {names!r}.") from None
+    words = [word.strip() for text in texts for word in text.split(",") if word.strip()]
+    if not words:
+        raise UsageError(f"{argument} is empty, so nothing is selected. Leave it out to get all.")
+    return words
+
+
+def _by_name(checkpoints: list[_Checkpoint], kind: str, wanted: list[str]) -> list[_Checkpoint]:
+    names = {getattr(checkpoint, kind) for checkpoint in checkpoints} - {None}
+    key = name_key if kind == "game" else str
+    for name in wanted:
+        if key(name) not in map(key, names):
+            raise MissingFileError(
+                checkpoints[0].folder,
+                f"there is no {kind} {name!r} here or in the other folders opened",
+                f"Choose from: {', '.join(sorted(names))}" if names else f"Leave {kind}s out",
+            )
+    kept = {name for name in names if key(name) in map(key, wanted)}
+    return [checkpoint for checkpoint in checkpoints if getattr(checkpoint, kind) in kept]
+
+
+def _by_suffix(
+    checkpoints: list[_Checkpoint], wanted: set[int], skip_missing: bool
+) -> list[_Checkpoint]:
+    present = defaultdict(set)
+    for checkpoint in checkpoints:
+        present[checkpoint.folder].add(checkpoint.suffix)
+    nowhere = wanted.difference(*present.values())
+    if nowhere == wanted or (nowhere and not skip_missing):
+        folder = checkpoints[0].folder
+        cause = f"there is no suffix {format_suffixes(nowhere)}"
+        raise MissingFileError(folder, cause, f"Choose from {format_suffixes(present[folder])}")
+    for folder, suffixes in present.items():
+        if absent := wanted - suffixes:
+            warn(f"{folder} has no suffix {format_suffixes(absent)}. Going on without.")
+    return [checkpoint for checkpoint in checkpoints if checkpoint.suffix in wanted]

@@ -1,0 +1,146 @@
+"""Streams the rows of an .npy file, and refuses headers that cannot be true."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from offline_replay.errors import DatasetError
+from offline_replay.formats.byte_stream import ByteStream
+from offline_replay.formats.location import Location
+from offline_replay.progress import progress_bar
+from offline_replay.resources import require_memory
+
+Array = np.ndarray[Any, Any]
+
+MAX_ROWS = 100_000_000
+MAX_ROW_BYTES = 16 << 20
+MAX_HEADER_BYTES = 10_000
+_MAX_DEFLATE_RATIO = 1040
+_MAGIC = b"\x93NUMPY"
+_CHUNK_BYTES = 4 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # in this machine's byte order
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+class NpyReader(ByteStream):
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        try:
+            shape, self._fortran_order, dtype = self._parse_header()
+            self._swapped = not dtype.isnative
+            self.header = Header(shape, dtype.newbyteorder("="))
+            self._check_claims()
+        except BaseException:
+            self.close()
+            raise
+        self._rows_left = self.header.rows
+
+    def __enter__(self) -> NpyReader:
+        return self
+
+    def read_rows(self, count: int) -> Array:
+        """The next rows, fewer at the end. The last of them also checks the file's CRC."""
+        rows = np.empty((min(count, self._rows_left), *self.header.shape[1:]), self.header.dtype)
+        self._read_into(rows)
+        return rows
+
+    def chunks(self, description: str) -> Iterator[Array]:
+        """All remaining rows, a few megabytes at a time, with progress."""
+        with progress_bar(description, self._rows_left, "row") as bar:
+            while self._rows_left:
+                chunk = self.read_rows(max(1, _CHUNK_BYTES // self.header.row_bytes))
+                yield chunk
+                bar.update(len(chunk))
+
+    def read_all(self, remedy: str) -> Array:
+        """The whole array. `remedy` is what to do if it does not fit in memory."""
+        header = self.header
+        require_memory(header.nbytes, self.location, remedy)
+        whole = np.empty((header.rows, *header.shape[1:]), header.dtype)
+        transposed, self._fortran_order = self._fortran_order, False
+        step = max(1, 16 * _CHUNK_BYTES // header.row_bytes)
+        description = f"Reading {self.location.name}"
+        with progress_bar(description, header.rows, "row", show=header.rows > step) as bar:
+            for start in range(0, max(header.rows, 1), step):
+                self._read_into(whole[start : start + step])
+                bar.update(step)
+        if transposed:
+            return np.ascontiguousarray(whole.reshape(header.shape[::-1]).T)
+        return whole.reshape(header.shape)
+
+    def _read_into(self, rows: Array) -> None:
+        if self._fortran_order:
+            remedy = "Save it again from np.ascontiguousarray"
+            raise DatasetError(self.location, "its array is in Fortran order", remedy)
+        if self.fill(rows.reshape(-1).view(np.uint8).data) < rows.nbytes:
+            raise self.damaged(f"it is truncated: it ends before its {self.header.rows:,} rows do")
+        if self._swapped:
+            rows.byteswap(inplace=True)
+        self._rows_left -= len(rows)
+        if not self._rows_left and self.read(1):
+            self.read(1 << 20)  # a failed CRC just ahead is the better explanation
+            raise self.damaged("it is corrupt: it holds more data than its header describes")
+
+    def _parse_header(self) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+        start = self.read(8)
+        if not start.startswith(_MAGIC) or start[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
+            raise self.unrecognised(start, "a NumPy array")
+        length = int.from_bytes(self.read(2 if start[6] == 1 else 4), "little")
+        if length > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
+        text = io.BytesIO(length.to_bytes(4, "little") + self.read(length))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about headers that Python 2 wrote
+                return np.lib.format.read_array_header_2_0(text)
+        except Exception as error:  # the header is parsed as Python, which fails in many ways
+            raise self.damaged(f"its .npy header is corrupt ({error!s:.80})") from None
+
+    def _check_claims(self) -> None:
+        header = self.header
+        if header.dtype.kind not in "biuf":
+            raise self.damaged(f"it holds {header.dtype}, and only plain numbers are read")
+        sizes_are_sane = all(type(size) is int and size > 0 for size in header.shape[1:])
+        if not sizes_are_sane or type(header.rows) is not int or header.rows < 0:
+            raise self.damaged(f"its header claims the impossible shape {header.shape}")
+        if header.rows > MAX_ROWS or header.row_bytes > MAX_ROW_BYTES or len(header.shape) > 16:
+            raise self.damaged(
+                f"its header claims shape {header.shape}, above the limit of "
+                f"{MAX_ROWS:,} rows of {MAX_ROW_BYTES:,} bytes"
+            )
+        size = self.location.size() if header.nbytes > _CHUNK_BYTES else None
+        if size is not None and header.nbytes > size * (_MAX_DEFLATE_RATIO if self.is_gzip else 1):
+            raise self.damaged(f"it is truncated: {size:,} bytes cannot hold shape {header.shape}")
+
+
+def read_header(location: Location) -> Header:
+    with NpyReader(location) as reader:
+        return reader.header
+
+
+def read_array(location: Location, remedy: str = "Use a machine with more memory") -> Array:
+    with NpyReader(location) as reader:
+        return reader.read_all(remedy)
