@@ -35,6 +35,7 @@ setup(
     install_requires=[
         "aiohttp",  # fsspec reads http(s) through it
         "ale-py>=0.10.1",
+        "cffi>=1.16",  # for the zstd functions that the compiled loop calls
         "dopamine-rl>=4.0.9,<4.2",
         "filelock>=3.12",
         "flax",
@@ -44,6 +45,7 @@ setup(
         "imageio>=2.31",
         "jax",
         "matplotlib>=3.7",
+        "numba>=0.61",
         "numpy>=1.26",
         "optax",
         "pillow>=10.1",

@@ -1,0 +1,149 @@
+"""The frames of many files, by index."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from offline_replay.errors import CacheError, RowError
+from offline_replay.formats.npy import Array
+from offline_replay.progress import progress_bar
+from offline_replay.resources import require_memory
+from offline_replay.storage import cache, gather
+from offline_replay.storage.frames import USE_PACKED, Frames, MemoryFrames, PackedFrames, Placement
+from offline_replay.storage.packed_file import REPACK, PackedFile
+from offline_replay.storage.zstd_library import DECOMPRESS, Workspace
+
+_WORKSPACE = Workspace()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Map:
+    """Replaced whole, never changed, so a thread that is reading keeps valid addresses."""
+
+    table: Array
+    placements: dict[int, Placement]
+    block_rows: int
+
+
+class FrameStore:
+    def __init__(self, files: Sequence[Frames | None], bases: Array) -> None:
+        """`bases` holds the index of each file's slot 0. Files that are None are never read."""
+        self._files, self._bases = files, bases
+        header = next(file.header for file in files if file)
+        self._shape, self._dtype, self._row_bytes = header.shape[1:], header.dtype, header.row_bytes
+        table = np.zeros((len(files), gather.TABLE_WIDTH), np.int64)
+        table[:, gather.BASE] = bases[: len(files)]
+        self._map = _Map(table, {}, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameStore, (self._files, self._bases)
+
+    def prepare(self, numbers: Iterable[int]) -> None:
+        """Packs or loads these files now, together, rather than one by one on first use."""
+        pending = {n: self._file(n) for n in numbers if n not in self._map.placements}
+        unpacked = [f for f in pending.values() if isinstance(f, PackedFrames) and not f.file]
+        for frames, file in zip(
+            unpacked, cache.pack_all([f.source for f in unpacked]), strict=True
+        ):
+            frames.file = file if isinstance(file, PackedFile) else None
+        if unloaded := [f for f in pending.values() if isinstance(f, MemoryFrames)]:
+            needed = sum(frames.bytes_to_load for frames in unloaded)
+            require_memory(needed, unloaded[0].source.parent, USE_PACKED)
+        self._place(list(pending))
+
+    def read(self, indices: Array) -> Array:
+        """The frames at `indices`, which has one axis."""
+        stacks = self.stacks(indices.reshape(-1, 1, 1), channels_first=True)
+        return stacks.reshape(len(indices), *self._shape)
+
+    def stacks(
+        self,
+        indices: Array,
+        channels_first: bool = False,
+        stacks_first: bool = False,
+        threads: int = 1,
+    ) -> Array:
+        """Stacked frames for `indices` of shape (windows, stacks, depth); -1 gives zeros.
+
+        Stacks of one window should be near each other in time: they share their decoding.
+        `stacks_first` swaps the first two axes of the result, keeping it contiguous.
+        """
+        windows, stacks, depth = indices.shape
+        state = (depth, *self._shape) if channels_first else (*self._shape, depth)
+        leading = (stacks, windows) if stacks_first else (windows, stacks)
+        out = np.empty(leading + state, self._dtype)
+        state_bytes = depth * self._row_bytes
+        job = (
+            np.ascontiguousarray(indices, np.int64),
+            out.reshape(-1).view(np.uint8),
+            state_bytes * (1 if stacks_first else stacks),
+            state_bytes * (windows if stacks_first else 1),
+            self._row_bytes,
+            self._row_bytes if channels_first else self._dtype.itemsize,
+        )
+        if threads == 1:
+            self._finish(job, self._gather(job, 0, windows), windows)
+            return out
+        cuts = [windows * part // threads for part in range(threads + 1)]
+        pool = _pool(threads - 1, os.getpid())
+        others = [pool.submit(self._gather, job, *cuts[p : p + 2]) for p in range(1, threads)]
+        outcomes = [self._gather(job, 0, cuts[1]), *(other.result() for other in others)]
+        for outcome, stop in zip(outcomes, cuts[1:], strict=True):
+            self._finish(job, outcome, stop)
+        return out
+
+    def _gather(self, job: tuple[Any, ...], start: int, stop: int) -> tuple[int, int, int]:
+        current = self._map
+        block_bytes = current.block_rows * self._row_bytes
+        scratch = _WORKSPACE.scratch(self._row_bytes + job[0].shape[2] * block_bytes)
+        decoder = (DECOMPRESS, _WORKSPACE.context)
+        return gather.gather(current.table, *job, decoder, scratch, block_bytes, start, stop)  # type: ignore[call-arg]
+
+    def _finish(self, job: tuple[Any, ...], outcome: tuple[int, int, int], stop: int) -> None:
+        """Opens or repairs each file that the loop stopped at, and lets it go on."""
+        seen: set[tuple[int, int]] = set()
+        while outcome[0] != gather.DONE:
+            problem, window, number = outcome
+            frames = self._file(number)
+            if (problem, number) in seen:
+                if problem == gather.NOT_AT_HAND:
+                    raise RowError(f"{frames.source}: that row is outside the rows in memory.")
+                path = cache.packed_path(frames.source)
+                raise CacheError(path, "it is damaged again right after packing", REPACK)
+            seen.add((problem, number))
+            if problem == gather.DAMAGED and isinstance(frames, PackedFrames):
+                frames.repair()
+            self._place([number])
+            outcome = self._gather(job, window, stop)
+
+    def _place(self, numbers: list[int]) -> None:
+        current = self._map
+        table, placements = current.table.copy(), dict(current.placements)
+        with progress_bar("Opening frames", len(numbers), "file", show=len(numbers) > 1) as bar:
+            for number in numbers:
+                place = placements[number] = self._file(number).placement()
+                table[number, gather.FIRST :] = (
+                    *(place.first, place.stop, place.address),
+                    *(place.block_rows, place.index_offset, place.dictionary),
+                )
+                bar.update()
+        self._map = _Map(table, placements, int(table[:, gather.BLOCK_ROWS].max()))
+
+    def _file(self, number: int) -> Frames:
+        frames = self._files[number]
+        if frames is None:
+            raise RowError("That row belongs to a checkpoint that has no observation file.")
+        return frames
+
+
+@functools.cache
+def _pool(workers: int, _process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(workers, thread_name_prefix="offline_replay")

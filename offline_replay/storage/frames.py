@@ -1,0 +1,188 @@
+"""One file's frames, packed or in memory. Nothing is read until it is needed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from offline_replay.errors import CacheError, DatasetError, UsageError
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import Array, Header, NpyReader
+from offline_replay.resources import require_memory
+from offline_replay.storage import cache
+from offline_replay.storage.packed_file import PackedFile
+from offline_replay.storage.packing import find_blanks
+
+USE_PACKED = 'Use the packed store, which needs almost none: data_dir=... with storage="packed"'
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where compiled code finds a file's frames. `owners` keeps the addresses valid."""
+
+    first: int
+    stop: int
+    address: int
+    owners: tuple[object, ...]
+    block_rows: int = 0
+    index_offset: int = 0
+    dictionary: int = 0
+
+
+class Frames(Protocol):
+    source: Location
+    header: Header
+
+    def placement(self) -> Placement:
+        """Packs or loads the frames, the first time."""
+
+    def blanks(self, slots: Array) -> Array:
+        """Which of these slots hold all-zero frames. Packs nothing."""
+
+    def knows_blanks(self) -> bool:
+        """Whether `blanks` can answer without inflating the source."""
+
+    def restricted(self, first: int, stop: int) -> Frames:
+        """Frames that need serve only these slots."""
+
+
+def open_frames(source: Location, header: Header, storage: str) -> Frames:
+    check_storage(storage)
+    return PackedFrames(source, header) if storage == "packed" else MemoryFrames(source, header)
+
+
+def check_storage(storage: str) -> None:
+    if storage not in ("packed", "memory"):
+        raise UsageError(f'storage must be "packed" or "memory", not {storage!r}.')
+
+
+class PackedFrames:
+    def __init__(self, source: Location, header: Header) -> None:
+        self.source, self.header = source, header
+        self.file: PackedFile | None = None
+        self._placement: Placement | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedFrames, (self.source, self.header)
+
+    def placement(self) -> Placement:
+        if self._placement is None:
+            from offline_replay.storage.zstd_library import Dictionary
+
+            content = self._read(PackedFile.dictionary)
+            file, dictionary = self._current(), Dictionary(content) if content else None
+            self._placement = Placement(
+                first=0,
+                stop=self.header.rows,
+                address=file.content.ctypes.data,
+                owners=(file, dictionary),
+                block_rows=file.description.block_rows,
+                index_offset=file.description.index_offset,
+                dictionary=dictionary.address if dictionary else 0,
+            )
+        return self._placement
+
+    def repair(self) -> None:
+        self.file, self._placement = cache.repack(self.source, self._current()), None
+
+    def all_blanks(self) -> Array:
+        blanks: Array = self._read(PackedFile.blanks)
+        return blanks
+
+    def blanks(self, slots: Array) -> Array:
+        return self.all_blanks()[slots] if self.knows_blanks() else _scan(self.source, slots)
+
+    def knows_blanks(self) -> bool:
+        self.file = self.file or cache.open_current(self.source)
+        return self.file is not None
+
+    def restricted(self, first: int, stop: int) -> Frames:
+        return self
+
+    def _current(self) -> PackedFile:
+        self.file = self.file or cache.ensure_packed(self.source)
+        if self.file.description.header != self.header:
+            raise _changed(self.source)
+        return self.file
+
+    def _read(self, section: Callable[[PackedFile], Any]) -> Any:
+        file = self._current()
+        try:
+            return section(file)
+        except CacheError:
+            self.repair()
+            return section(self._current())
+
+
+class MemoryFrames:
+    def __init__(self, source: Location, header: Header, array: Array | None = None) -> None:
+        self.source, self.header, self._array = source, header, array
+        self._first, self._stop = 0, header.rows
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Other processes share the packed file, where each would copy the raw frames.
+        return PackedFrames, (self.source, self.header)
+
+    @property
+    def bytes_to_load(self) -> int:
+        return (self._stop - self._first) * self.header.row_bytes if self._array is None else 0
+
+    def placement(self) -> Placement:
+        if self._array is None:
+            self._array = self._load()
+        return Placement(self._first, self._stop, self._array.ctypes.data, (self._array,))
+
+    def blanks(self, slots: Array) -> Array:
+        if self._array is None or not self.knows_blanks():
+            return _scan(self.source, slots)
+        return np.array([find_blanks(self._array[slot : slot + 1])[0] for slot in slots], bool)
+
+    def knows_blanks(self) -> bool:
+        return self._array is not None and len(self._array) == self.header.rows
+
+    def restricted(self, first: int, stop: int) -> Frames:
+        if self._array is not None:
+            return self
+        part = MemoryFrames(self.source, self.header)
+        part._first = min(max(self._first, first), self._stop)
+        part._stop = max(part._first, min(self._stop, stop))
+        return part
+
+    def _load(self) -> Array:
+        with NpyReader(self.source) as reader:
+            if reader.header != self.header:
+                raise _changed(self.source)
+            if self._stop - self._first == self.header.rows:
+                return reader.read_all(USE_PACKED)
+            require_memory(self.bytes_to_load, self.source, USE_PACKED)
+            array = np.empty((self._stop - self._first, *self.header.shape[1:]), self.header.dtype)
+            position = -self._first
+            for chunk in reader.chunks(f"Reading {self.source.name}"):  # to the end, for the CRC
+                kept = chunk[max(0, -position) : max(0, len(array) - position)]
+                array[max(0, position) : max(0, position) + len(kept)] = kept
+                position += len(chunk)
+            return array
+
+
+def _scan(source: Location, slots: Array) -> Array:
+    """Inflates the source only as far as the last of `slots`."""
+    needed = int(slots.max(initial=-1)) + 1
+    with NpyReader(source) as reader:
+        if needed * reader.header.row_bytes < 1 << 20:
+            seen = [find_blanks(reader.read_rows(max(needed, 1)))]
+        else:
+            seen = []
+            for chunk in reader.chunks(f"Looking for padding in {source.name}"):
+                seen.append(find_blanks(chunk))
+                needed -= len(chunk)
+                if needed <= 0:
+                    break
+    blanks: Array = np.concatenate(seen)[slots]
+    return blanks
+
+
+def _changed(source: Location) -> DatasetError:
+    return DatasetError(source, "it changed after it was opened", "Open the dataset again")

@@ -1,0 +1,114 @@
+"""The packed file format: frames in small zstd blocks that decode independently.
+
+    magic, version      8 + 4 bytes
+    blocks              each: Adler-32 of what follows, then one zstd frame
+    dictionary, blanks  zstd frames; blanks has one bit a row, set where the frame is all zero
+    index               uint64 offset of each block, and of the end of the last
+    description         JSON
+    length, CRC-32      of the description, 4 + 4 bytes
+
+Numbers are little-endian. A block's Adler-32 starts from `checksum_seed`, so a damaged
+index that leads to another block is caught too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import zstandard
+from zlib_ng import zlib_ng
+
+from offline_replay.errors import CacheError
+from offline_replay.formats.npy import Array, Header
+from offline_replay.storage.mapping import map_file
+
+VERSION = 1
+PREAMBLE = b"OFFRPACK" + struct.pack("<I", VERSION)
+SEED_PERIOD = 65_520
+REPACK = "Delete it, or run `offline-replay cache prune`; it is packed again on next use"
+_TRAILER = struct.Struct("<II")
+
+
+def checksum_seed(block: int) -> int:
+    return block % SEED_PERIOD + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    source: str
+    source_stamp: str
+    shape: list[int]
+    dtype: str
+    block_rows: int
+    dictionary: list[int]  # offset, length and CRC-32
+    blanks: list[int]
+    index_offset: int
+
+    @property
+    def header(self) -> Header:
+        return Header(tuple(self.shape), np.dtype(self.dtype))
+
+    def write(self, file: BinaryIO) -> None:
+        text = json.dumps(dataclasses.asdict(self)).encode()
+        file.write(text + _TRAILER.pack(len(text), zlib_ng.crc32(text)))
+
+
+def write_section(file: BinaryIO, content: bytes) -> list[int]:
+    offset, compressed = file.tell(), zstandard.compress(content, 9)
+    file.write(compressed)
+    return [offset, len(compressed), zlib_ng.crc32(compressed)]
+
+
+class PackedFile:
+    """A mapped packed file. Opening checks the description; blocks are checked as they are read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            self.version_on_disk = (status.st_ino, status.st_mtime_ns)
+            if status.st_size < len(PREAMBLE) + _TRAILER.size:
+                raise self.damaged("it is truncated")
+            self.content = map_file(file, status.st_size)
+        self.description = self._read_description()
+
+    def damaged(self, cause: str) -> CacheError:
+        return CacheError(self.path, cause, REPACK)
+
+    def dictionary(self) -> bytes:
+        return self._section(*self.description.dictionary)
+
+    def blanks(self) -> Array:
+        bits = np.frombuffer(self._section(*self.description.blanks), np.uint8)
+        return np.unpackbits(bits, count=self.description.shape[0]).view(bool)
+
+    def _section(self, offset: int, length: int, checksum: int) -> bytes:
+        compressed = self.content[offset : offset + length].tobytes()
+        if zlib_ng.crc32(compressed) != checksum:
+            raise self.damaged("a checksum is wrong")
+        return zstandard.decompress(compressed)
+
+    def _read_description(self) -> Description:
+        if self.content[: len(PREAMBLE)].tobytes() != PREAMBLE:
+            raise self.damaged(f"it is not a packed file of format version {VERSION}")
+        end = len(self.content) - _TRAILER.size
+        length, checksum = _TRAILER.unpack(self.content[end:].tobytes())
+        text = self.content[max(0, end - min(length, 1 << 20)) : end].tobytes()
+        if not text or zlib_ng.crc32(text) != checksum:
+            raise self.damaged("it is truncated, or its description is corrupt")
+        try:
+            description = Description(**json.loads(text))
+            blocks = -(-description.header.rows // description.block_rows)
+        except (ValueError, TypeError, ZeroDivisionError):
+            raise self.damaged("its description is corrupt") from None
+        # Compiled code trusts that the whole index lies inside the mapping.
+        index_end = description.index_offset + 8 * (blocks + 1)
+        if min(blocks, description.index_offset) < 0 or index_end != end - length:
+            raise self.damaged("its size does not match its description")
+        return description

@@ -1,0 +1,53 @@
+"""zstd's own decoder, as addresses that compiled code can call without the GIL.
+
+Python's wrapper takes the GIL for every block, which costs a tenth of a batch on one
+thread and leaves nothing for a second one. The zstandard wheel ships the same C
+library for cffi, and this takes the functions from there.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from zstandard import backend_cffi
+
+from offline_replay.formats.npy import Array
+
+_ffi: Any = vars(backend_cffi)["ffi"]
+_lib: Any = vars(backend_cffi)["lib"]
+
+
+def _address(pointer: Any) -> int:
+    if pointer == _ffi.NULL:
+        raise MemoryError("zstd could not allocate its decoding state")
+    return int(_ffi.cast("uintptr_t", pointer))
+
+
+DECOMPRESS = _address(_ffi.addressof(_lib, "ZSTD_decompress_usingDDict"))
+
+
+class Dictionary:
+    """A dictionary with its entropy tables built, ready for decoding."""
+
+    def __init__(self, content: bytes) -> None:
+        handle = _lib.ZSTD_createDDict(content, len(content))
+        self.address = _address(handle)
+        # Not at exit: a prefetching thread may still be decoding then.
+        weakref.finalize(self, _lib.ZSTD_freeDDict, handle).atexit = False
+
+
+class Workspace(threading.local):
+    """One thread's decoder state and room for decoded blocks."""
+
+    def __init__(self) -> None:
+        self._handle = _ffi.gc(_lib.ZSTD_createDCtx(), _lib.ZSTD_freeDCtx)
+        self.context = _address(self._handle)
+        self._scratch = np.empty(0, np.uint8)
+
+    def scratch(self, size: int) -> Array:
+        if len(self._scratch) < size:
+            self._scratch = np.empty(size, np.uint8)
+        return self._scratch
