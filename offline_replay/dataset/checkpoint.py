@@ -1,0 +1,128 @@
+"""One opened checkpoint: its small columns, its episodes, and a handle on its frames."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.dataset.ring import Ring, find_ring
+from offline_replay.dataset.timeline import Timeline
+from offline_replay.formats.checkpoint_content import Content, read_content
+from offline_replay.formats.games import find_game
+from offline_replay.formats.layouts import CheckpointFiles, Layout
+from offline_replay.formats.location import Location
+from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.npy import Array
+from offline_replay.storage.frames import Frames, open_frames
+
+Schema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    files: CheckpointFiles
+    ring: Ring
+    padding: int  # rows before each episode
+    episodes: EpisodeTable
+    schema: Schema  # each column's row shape and dtype, as stored
+    columns: dict[str, Array]  # in slot order, in a narrower dtype where that loses nothing
+    frames: Frames | None
+    metadata: Metadata
+    is_ours: bool  # our writer made it, so it overlaps no other
+    assumptions: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.files}: {self.steps:,} steps in {self.rows:,} rows>"
+
+    @property
+    def folder(self) -> Location:
+        return self.files.folder
+
+    @property
+    def game(self) -> str | None:
+        """The ALE game or, failing that, the Gymnasium environment."""
+        return self.files.game
+
+    @property
+    def environment(self) -> str | None:
+        return self.metadata.environment
+
+    @property
+    def run(self) -> str | None:
+        return self.files.run
+
+    @property
+    def suffix(self) -> int:
+        return self.files.suffix
+
+    @property
+    def rows(self) -> int:
+        return self.ring.rows
+
+    @property
+    def steps(self) -> int:
+        return int(self.episodes.length.sum())
+
+    @property
+    def full_action_set(self) -> bool:
+        if self.is_ours:
+            return self.metadata.full_action_set
+        return self.files.layout is Layout.SHARDS
+
+    @property
+    def rewards_clipped(self) -> bool | None:
+        """As recorded, or else whether an Atari game's rewards are all -1, 0 or 1."""
+        if self.metadata.rewards_clipped is not None or "reward" not in self.columns:
+            return self.metadata.rewards_clipped
+        rewards = self.columns["reward"][: self.ring.filled]
+        if rewards.min(initial=0) < -1 or rewards.max(initial=0) > 1:
+            return False
+        is_atari = find_game(self.game or "") or self.schema.get("observation", [0])[0] == (84, 84)
+        return True if is_atari else None
+
+
+def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoint:
+    """Reads and checks everything but the frames."""
+    content = read_content(files)
+    header = content.observations
+    frames = open_frames(files.columns["observation"], header, storage) if header else None
+    checkpoint = build_checkpoint(content, frames)
+    filled = checkpoint.ring.filled
+    narrow = {name: _narrowed(column, filled) for name, column in content.columns.items()}
+    return dataclasses.replace(checkpoint, columns=narrow)
+
+
+def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
+    notes: list[str] = []
+    ring = find_ring(content, notes)
+    timeline = Timeline(content, ring, frames, notes)
+    schema = {name: (column.shape[1:], column.dtype) for name, column in content.columns.items()}
+    if frames:
+        schema = {"observation": (frames.header.shape[1:], frames.header.dtype), **schema}
+    return Checkpoint(
+        files=content.files,
+        ring=ring,
+        padding=timeline.padding,
+        episodes=timeline.episodes,
+        schema=schema,
+        columns=dict(content.columns),
+        frames=frames,
+        metadata=content.metadata or Metadata(),
+        is_ours=content.metadata is not None,
+        assumptions=tuple(notes),
+    )
+
+
+def _narrowed(column: Array, filled: int) -> Array:
+    """Atari's actions and rewards fit a byte each, which is a quarter of the memory."""
+    column[filled:] = 0
+    if column.dtype.itemsize == 1:
+        return column
+    with np.errstate(invalid="ignore"):
+        narrow = column.astype(np.int8)
+    as_bits = f"u{column.dtype.itemsize}" if column.dtype.itemsize <= 8 else "u1"  # keeps -0.0
+    restored = narrow.astype(column.dtype)
+    return narrow if np.array_equal(restored.view(as_bits), column.view(as_bits)) else column

@@ -1,0 +1,68 @@
+"""Episodes as parallel arrays, and the rule for which of their steps can be drawn."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from offline_replay.formats.npy import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeTable:
+    """One entry an episode, or the part of one that is at hand, in file and time order."""
+
+    file: Array
+    start: Array  # the time of the first step in its file's ring
+    length: Array
+    has_start: Array
+    has_end: Array
+    terminated: Array
+    reward_sum: Array
+    # The time that no transition may look past: the next time-out or cut, or the newest row.
+    wall: Array
+
+    def __len__(self) -> int:
+        return len(self.file)
+
+    def __getitem__(self, chosen: Array | slice) -> EpisodeTable:
+        return EpisodeTable(**{name: column[chosen] for name, column in vars(self).items()})
+
+    @property
+    def complete(self) -> Array:
+        complete: Array = self.has_start & self.has_end
+        return complete
+
+    def first_stacked_step(self, stack_size: int) -> Array:
+        """Frames before a start are zeros, but frames before a cut are unknown."""
+        return np.where(self.has_start, 0, stack_size - 1)
+
+    def valid_transitions(
+        self, wrapped: Array, stack_size: int, update_horizon: int
+    ) -> tuple[Array, Array]:
+        """Each episode's first valid step, and the step after its last.
+
+        This is Dopamine's `is_valid_transition`, less the padding rows. It keeps Dopamine's
+        margins: a whole stack after the cursor of a ring that has `wrapped`, and a whole
+        horizon before the wall even where a terminal comes first.
+        """
+        first = self.first_stacked_step(stack_size)
+        first = np.maximum(first, np.where(wrapped[self.file], stack_size - self.start, 0))
+        return first, np.minimum(self.length, self.wall - self.start - update_horizon + 1)
+
+
+def concatenate(tables: Sequence[EpisodeTable]) -> EpisodeTable:
+    names = vars(tables[0])
+    return EpisodeTable(**{n: np.concatenate([vars(table)[n] for table in tables]) for n in names})
+
+
+def sum_rewards(rewards: Array | None, starts: Array, lengths: Array) -> Array:
+    """Over spans of a column in time order, and over the parts of a vector reward."""
+    if rewards is None or not len(starts):
+        return np.full(len(starts), np.nan)
+    edges = np.stack([starts, starts + lengths], axis=1).ravel()
+    sums: Array = np.add.reduceat(rewards[: edges[-1]], edges[:-1], axis=0, dtype=np.float64)[::2]
+    totals: Array = sums.reshape(len(starts), -1).sum(axis=1)
+    return totals

@@ -1,0 +1,51 @@
+"""Cuts episodes to a range of slots, as if each file held only those."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.episode_table import EpisodeTable, concatenate, sum_rewards
+from offline_replay.formats.npy import Array
+
+
+def cut_to_slots(corpus: Corpus, table: EpisodeTable, first: int, stop: int) -> EpisodeTable:
+    rows, oldest = corpus.rows[table.file], corpus.oldest[table.file]
+    low, high = np.minimum(first, rows), np.minimum(stop, rows)
+    # In time, the slots from the oldest on come first, then those before it.
+    older = np.maximum(low, oldest) - oldest, high - oldest
+    newer = low + rows - oldest, np.minimum(high, oldest) + rows - oldest
+    whole = (low == 0) & (high == rows)  # the only case in which the two spans touch
+    pieces = concatenate(
+        [
+            _cut_to_times(table, older[0], np.where(whole, rows, older[1])),
+            _cut_to_times(table, newer[0], np.where(whole, 0, newer[1])),
+        ]
+    )
+    pieces = pieces[np.lexsort((pieces.start, pieces.file))]
+    if "reward" in corpus.schema:
+        for piece in np.flatnonzero(np.isnan(pieces.reward_sum)):
+            checkpoint = corpus.checkpoints[pieces.file[piece]]
+            slots = checkpoint.ring.slot(pieces.start[piece] + np.arange(pieces.length[piece]))
+            rewards, length = checkpoint.columns["reward"][slots], pieces.length[[piece]]
+            pieces.reward_sum[piece] = sum_rewards(rewards, np.array([0]), length)[0]
+    return pieces
+
+
+def _cut_to_times(table: EpisodeTable, low: Array, high: Array) -> EpisodeTable:
+    old_stop = table.start + table.length
+    start, stop = np.maximum(table.start, low), np.minimum(old_stop, high)
+    same_start, same_end = start == table.start, stop == old_stop
+    cut = dataclasses.replace(
+        table,
+        start=start,
+        length=stop - start,
+        has_start=table.has_start & same_start,
+        has_end=table.has_end & same_end,
+        terminated=table.terminated & same_end,
+        reward_sum=np.where(same_start & same_end, table.reward_sum, np.nan),
+        wall=np.minimum(table.wall, high - 1),
+    )
+    return cut[stop > start]

@@ -1,0 +1,169 @@
+"""A choice of episodes from opened checkpoints, and the ways to narrow it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from offline_replay.dataset.checkpoint import Checkpoint, Schema
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.episode import Episode, Episodes
+from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.dataset.row_range import cut_to_slots
+from offline_replay.errors import UsageError, require_positive
+from offline_replay.formats.file_choice import Names, choose, format_suffixes
+from offline_replay.formats.npy import Array
+
+_Self = TypeVar("_Self", bound="Selection")
+
+
+class Selection:
+    """Each method gives a view that shares the data. Only `select` renumbers rows."""
+
+    def __init__(self, corpus: Corpus, table: EpisodeTable | None = None) -> None:
+        self._corpus = corpus
+        self._table = corpus.all_episodes() if table is None else table
+
+    def __len__(self) -> int:
+        """The number of real steps."""
+        return int(self._table.length.sum())
+
+    def __repr__(self) -> str:
+        games = self.games if len(self.games) <= 5 else [f"{len(self.games)} games"]
+        runs = len({checkpoint.folder for checkpoint in self.checkpoints})
+        facts = [
+            *games,
+            *([f"{runs} runs"] if runs > 1 else []),
+            f"suffixes {format_suffixes(c.suffix for c in self.checkpoints)}",
+            f"{len(self):,} steps",
+            f"{len(self._table):,} episodes ({self._table.complete.sum():,} complete)",
+        ]
+        if "observation" in self.columns:
+            facts.append("observations {1} {0}".format(*self.columns["observation"]))
+        return f"<{type(self).__name__} {', '.join(facts)}>"
+
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(self._corpus, self._table)
+
+    @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        return self._corpus.checkpoints
+
+    @property
+    def games(self) -> list[str]:
+        """In the order that game ids count them."""
+        return list(dict.fromkeys(c.game for c in self.checkpoints if c.game))
+
+    @property
+    def columns(self) -> Schema:
+        """Each column's row shape and dtype."""
+        return dict(self._corpus.schema)
+
+    def select(
+        self: _Self, games: Names = None, runs: Names = None, suffixes: Names = None
+    ) -> _Self:
+        """Only these files, numbered as if they had been opened alone."""
+        chosen = choose(self.checkpoints, games, runs, suffixes)
+        new_number = {checkpoint: number for number, checkpoint in enumerate(chosen)}
+        files = np.array([new_number.get(c, -1) for c in self.checkpoints])[self._table.file]
+        table = dataclasses.replace(self._table, file=files)[files >= 0]
+        return type(self)(Corpus(chosen), table)
+
+    def rows(self: _Self, start: int = 0, count: int | None = None) -> _Self:
+        """Only slots `start` to `start + count - 1` of each file. This cuts episodes."""
+        if not hasattr(start, "__index__") or start < 0:
+            raise UsageError(f"start must be a whole number of at least 0, not {start!r}.")
+        if count is not None:
+            require_positive(count=count)
+        corpus, longest = self._corpus, int(self._corpus.rows.max())
+        stop = longest if count is None else min(start + count, longest)
+        table = cut_to_slots(corpus, self._table, min(start, longest), stop)
+        frames = [c.frames and c.frames.restricted(start, stop) for c in self.checkpoints]
+        pairs = list(zip(self.checkpoints, frames, strict=True))
+        if any(part is not checkpoint.frames for checkpoint, part in pairs):
+            corpus = Corpus([dataclasses.replace(c, frames=part) for c, part in pairs])
+        return type(self)(corpus, table)
+
+    def random_episodes(
+        self: _Self, steps: int | None = None, fraction: float | None = None, seed: int = 0
+    ) -> _Self:
+        """Complete episodes in a seeded order, for as long as they fit the budget.
+
+        The budget is `steps`, or a `fraction` of all steps. With one seed, a smaller
+        budget's episodes are among a larger one's.
+        """
+        budget = _amount("steps", steps, fraction, len(self))
+        order = np.random.default_rng(seed).permutation(np.flatnonzero(self._table.complete))
+        lengths = self._table.length[order]
+        if len(order) and lengths[0] > budget:
+            raise UsageError(
+                f"A budget of {int(budget):,} steps selects nothing: the first episode drawn has "
+                f"{lengths[0]:,}. Raise the budget, or use rows(), which cuts episodes."
+            )
+        return self._keep(order[lengths.cumsum() <= budget])
+
+    def best_episodes(
+        self: _Self, count: int | None = None, fraction: float | None = None
+    ) -> _Self:
+        """The complete episodes with the highest returns: `count`, or a `fraction` rounded up."""
+        complete = np.flatnonzero(self._table.complete)
+        wanted = math.ceil(_amount("count", count, fraction, len(complete)))
+        order = np.argsort(-self.episodes.returns[complete], kind="stable")
+        return self._keep(complete[order[:wanted]])
+
+    def filter(self: _Self, predicate: Callable[[Episode], object]) -> _Self:
+        return self._keep(np.flatnonzero([bool(predicate(episode)) for episode in self.episodes]))
+
+    def split(self: _Self, validation: float = 0.1, seed: int = 0) -> tuple[_Self, _Self]:
+        """Training and validation sets that share no episode, and have at least one each."""
+        total = len(self._table)
+        if not 0 < validation < 1 or total < 2:
+            raise UsageError(
+                f"A split needs a validation share between 0 and 1 and at least 2 episodes, "
+                f"not {validation!r} and {total}."
+            )
+        order = np.random.default_rng(seed).permutation(total)
+        held_out = min(max(1, round(validation * total)), total - 1)
+        return self._keep(order[held_out:]), self._keep(order[:held_out])
+
+    def describe(self) -> dict[str, Any]:
+        """Which data this is, ready for JSON."""
+        sources = []
+        for folder, group in itertools.groupby(self.checkpoints, lambda c: c.folder):
+            first, *rest = group
+            suffixes = format_suffixes(checkpoint.suffix for checkpoint in (first, *rest))
+            sources.append(
+                {"folder": str(folder), "game": first.game, "run": first.run, "suffixes": suffixes}
+            )
+        counts = {"steps": len(self), "episodes": len(self._table)}
+        return {"sources": sources, **counts, "fingerprint": self.fingerprint()}
+
+    def fingerprint(self) -> str:
+        """Tells one choice of episodes from another, wherever the files are kept."""
+        # Saved sampler states hold this, so it must stay the same from release to release.
+        table, digest = self._table, hashlib.sha256()
+        for column in (self._corpus.rows, table.file, table.start, table.length):
+            digest.update(column.astype("<i8").tobytes())
+        digest.update(np.nan_to_num(table.reward_sum).astype("<f4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def _keep(self: _Self, episodes: Array) -> _Self:
+        return type(self)(self._corpus, self._table[np.sort(episodes)])
+
+
+def _amount(name: str, number: int | None, fraction: float | None, total: int) -> float:
+    if number is not None and fraction is None:
+        require_positive(**{name: number})
+        return number
+    if number is not None or fraction is None:
+        raise UsageError(f"Give either {name} or fraction.")
+    if not 0 < fraction <= 1:
+        raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
+    return round(fraction * total, 6)  # so that 0.1 of 30 is not just over 3
