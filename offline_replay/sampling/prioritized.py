@@ -1,0 +1,115 @@
+"""Prioritized sampling over fixed transitions (Schaul et al., 2016)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from offline_replay.errors import UsageError, require_positive
+from offline_replay.formats.npy import Array
+from offline_replay.sampling.sum_tree import SumTree
+from offline_replay.sampling.transitions import Transitions
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class PrioritizedTransitions:
+    """Draws a transition in proportion to (priority + epsilon) ** exponent.
+
+    All start with weight 1. Batches gain `probabilities` and importance `weights`, the largest
+    of which is 1; their exponent moves in a line from `beta` to `final_beta` over `beta_steps`
+    batches.
+    """
+
+    def __init__(
+        self,
+        transitions: Transitions,
+        exponent: float,
+        epsilon: float,
+        beta: float,
+        final_beta: float,
+        beta_steps: int,
+    ) -> None:
+        require_positive(beta_steps=beta_steps)
+        if not all(value >= 0 for value in (exponent, epsilon, beta, final_beta)):
+            raise UsageError("exponent, epsilon, beta and final_beta must not be negative.")
+        if transitions._options.balance_games:
+            raise UsageError("Priorities decide what is drawn, so leave balance_games out.")
+        self._transitions, self._exponent, self._epsilon = transitions, exponent, epsilon
+        self._schedule = (beta, final_beta, beta_steps)
+        self._tree = SumTree(np.ones(len(transitions), np.float32))
+        self._batches = 0
+        self._drawn = (np.empty(0, np.int64), np.empty(0, np.int64))  # indices, and their ranks
+        self.max_recorded_priority = 1.0
+
+    def __len__(self) -> int:
+        return len(self._transitions)
+
+    @property
+    def beta(self) -> float:
+        first, final, steps = self._schedule
+        return first + (final - first) * min(1.0, self._batches / steps)
+
+    def sample(self, batch_size: int) -> Any:
+        beta, ranks = self.beta, self._draw(batch_size)
+        fields = self._fields(ranks)
+        probabilities = self._probabilities(ranks)
+        fields["probabilities"] = probabilities.astype(np.float32)
+        fields["weights"] = ((probabilities.min() / probabilities) ** beta).astype(np.float32)
+        return self._transitions._finish(fields)
+
+    def update(self, indices: Any, priorities: Any) -> None:
+        """Sets the priorities, such as absolute TD errors, of a batch's `indices`."""
+        ranks, values = self._ranks(indices), np.asarray(priorities, np.float64).reshape(-1)
+        if len(values) != len(ranks):
+            raise UsageError(f"There are {len(ranks)} indices but {len(values)} priorities.")
+        highest = values.max(initial=0)
+        if not (values.min(initial=0) >= 0 and highest <= _LARGEST ** (1 / max(1, self._exponent))):
+            raise UsageError(f"Priorities must be finite and not negative, but are {values}.")
+        self._tree.set(ranks, (values + self._epsilon) ** self._exponent)
+        self.max_recorded_priority = max(self.max_recorded_priority, float(highest))
+
+    def priorities(self, indices: Any) -> Array:
+        """The weights that these are drawn by, after epsilon and the exponent."""
+        weights: Array = self._tree.leaves[self._ranks(indices)]
+        return weights
+
+    def get_state(self) -> dict[str, Any]:
+        """Ready for JSON, apart from the array `priorities`."""
+        return {
+            "generator": self._transitions.get_state(),
+            "batches": self._batches,
+            "max_recorded_priority": self.max_recorded_priority,
+            "priorities": self._tree.leaves.copy(),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if len(state.get("priorities", ())) != len(self):
+            raise UsageError(f"This state does not hold priorities for {len(self):,} transitions.")
+        self._transitions.set_state(state["generator"])
+        self._batches, self.max_recorded_priority = state["batches"], state["max_recorded_priority"]
+        self._tree = SumTree(np.array(state["priorities"], np.float32))
+
+    def _draw(self, batch_size: int) -> Array:
+        """One draw from each of `batch_size` equal parts of the total, as in Dopamine."""
+        require_positive(batch_size=batch_size)
+        total = self._tree.total
+        if total <= 0:
+            raise UsageError("Every priority is zero, so nothing can be drawn. Use an epsilon.")
+        self._batches += 1
+        places = np.arange(batch_size) + self._transitions._rng.random(batch_size)
+        return self._tree.find(places * (total / batch_size))
+
+    def _fields(self, ranks: Array) -> dict[str, Array]:
+        fields = self._transitions._fields(ranks)
+        self._drawn = (fields["indices"].copy(), ranks)
+        return fields
+
+    def _probabilities(self, ranks: Array) -> Array:
+        probabilities: Array = self._tree.leaves[ranks].astype(np.float64) / self._tree.total
+        return probabilities
+
+    def _ranks(self, indices: Any) -> Array:
+        drawn, ranks = self._drawn  # nearly every update is for the batch just drawn
+        return ranks if np.array_equal(indices, drawn) else self._transitions._ranks(indices)

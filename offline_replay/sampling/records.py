@@ -1,0 +1,21 @@
+"""Named tuples whose fields depend on the dataset, and that still pickle."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+Record = Any  # a named tuple of arrays
+
+
+def make_record(kind: str, fields: Mapping[str, Any]) -> Record:
+    return _record_type(kind, tuple(fields))(*fields.values())
+
+
+@functools.cache
+def _record_type(kind: str, names: tuple[str, ...]) -> Any:
+    record_type: Any = collections.namedtuple(kind, names, rename=True)  # type: ignore[misc]
+    record_type.__reduce__ = lambda self: (make_record, (kind, dict(zip(names, self, strict=True))))
+    return record_type

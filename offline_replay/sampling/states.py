@@ -1,0 +1,43 @@
+"""Stacked states with their actions, for representation learning."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.errors import require_positive
+from offline_replay.formats.npy import Array
+from offline_replay.sampling.source import BatchSource, Options
+
+
+class States(BatchSource):
+    """Every step whose stack is known, and whose wanted neighbours are in its own episode."""
+
+    kind = "State"
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        table: EpisodeTable,
+        with_previous: bool,
+        with_next: bool,
+        options: Options,
+    ) -> None:
+        require_positive(stack_size=options.stack_size)
+        first = table.first_stacked_step(options.stack_size) + bool(with_previous)
+        super().__init__(corpus, table, first, table.length - bool(with_next), options)
+        wanted = {"previous_state": with_previous, "state": True, "next_state": with_next}
+        self._names = [name for name, is_wanted in wanted.items() if is_wanted]
+        self._offsets = np.arange(len(self._names)) - bool(with_previous)
+
+    def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
+        stacks = self._steps.stack_rows(episodes, steps, self._offsets, self._options.stack_size)
+        states = dict(zip(self._names, self._stacks(stacks, stacks_first=True), strict=True))
+        here = stacks[:, self._names.index("state"), -1]
+        return {
+            "state": states.pop("state"),
+            "action": self._values("action", here, episodes),
+            **states,
+            "indices": here.astype(self._corpus.index_dtype),
+        }

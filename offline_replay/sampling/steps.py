@@ -1,0 +1,81 @@
+"""Numbers the steps that can be drawn, and finds the rows around each."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.formats.npy import Array
+from offline_replay.storage.compiled import compiled
+
+# Columns of Steps.spans: one row an episode.
+BASE, ROWS, FIRST_SLOT, LENGTH = range(4)
+
+
+class Steps:
+    """Steps `first` to `stop` - 1 of each episode. A *rank* counts them, in order, from 0.
+
+    Drawing ranks uniformly is drawing steps uniformly, with nothing to reject and no list
+    of steps to hold.
+    """
+
+    def __init__(self, corpus: Corpus, table: EpisodeTable, first: Array, stop: Array) -> None:
+        self._corpus, self.table = corpus, table
+        self.counts = np.maximum(stop - first, 0)
+        self.ends = self.counts.cumsum()
+        self.total = int(self.counts.sum())
+        self._first = first
+        self._rank_of_step_0 = self.ends - self.counts - first
+        bases, rows = corpus.bases[table.file], corpus.rows[table.file]
+        first_slots = (table.start + corpus.oldest[table.file]) % rows
+        self.spans = np.stack([bases, rows, first_slots, table.length], axis=1)
+        self._keys = bases + table.start
+
+    def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
+        """The episode and the step of each rank."""
+        episodes = self.ends.searchsorted(ranks, "right")
+        return episodes, ranks - self._rank_of_step_0[episodes]
+
+    def at_indices(self, indices: Array) -> tuple[Array, Array]:
+        """The episode and the step of each index. The step is -1 for a row that is none."""
+        files, times = self._corpus.locate(indices)
+        keys = self._corpus.bases[files] + times
+        episodes = np.maximum(self._keys.searchsorted(keys, "right") - 1, 0)
+        steps = keys - self._keys[episodes]
+        is_step = (times >= 0) & (steps >= 0) & (steps < self.table.length[episodes])
+        return episodes, np.where(is_step, steps, -1)
+
+    def ranks(self, indices: Array) -> Array:
+        """The rank of each index, or -1 where it cannot be drawn."""
+        episodes, steps = self.at_indices(indices)
+        offsets = steps - self._first[episodes]
+        drawable = (steps >= 0) & (offsets >= 0) & (offsets < self.counts[episodes])
+        return np.where(drawable, self._rank_of_step_0[episodes] + steps, -1)
+
+    def stack_rows(self, episodes: Array, steps: Array, offsets: Array, depth: int) -> Array:
+        """Indices of shape (windows, offsets, depth): the stack that ends at step + offset.
+
+        Rows before the episode's start are -1, and so is a whole stack after its end.
+        """
+        return _stack_rows(self.spans, episodes, steps, offsets, depth)
+
+
+@compiled
+def index_of(span: Array, step: int) -> int:
+    slot: int = span[FIRST_SLOT] + step
+    index: int = span[BASE] + (slot if slot < span[ROWS] else slot - span[ROWS])
+    return index
+
+
+@compiled
+def _stack_rows(spans: Array, episodes: Array, steps: Array, offsets: Array, depth: int) -> Array:
+    rows = np.full((len(steps), len(offsets), depth), -1)
+    for window in range(len(steps)):
+        span = spans[episodes[window]]
+        for stack in range(len(offsets)):
+            newest = steps[window] + offsets[stack]
+            if newest < span[LENGTH]:
+                for age in range(min(depth, newest + 1)):
+                    rows[window, stack, depth - 1 - age] = index_of(span, newest - age)
+    return rows

@@ -1,0 +1,152 @@
+"""Batches of transitions, exactly as Dopamine's buffer builds them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.errors import RowError, require_discount, require_positive
+from offline_replay.formats.layouts import CORE_COLUMNS
+from offline_replay.formats.npy import Array
+from offline_replay.sampling.source import BatchSource, Options, as_integers
+from offline_replay.sampling.steps import LENGTH, index_of
+from offline_replay.storage.compiled import compiled
+
+FIELDS = (
+    *("state", "action", "reward", "next_state"),
+    *("next_action", "next_reward", "terminal", "indices"),
+)
+
+
+class Transitions(BatchSource):
+    """Has Dopamine's fields in its order, then any extra columns."""
+
+    kind = "Transition"
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        table: EpisodeTable,
+        update_horizon: int,
+        gamma: float,
+        options: Options,
+    ) -> None:
+        require_positive(update_horizon=update_horizon, stack_size=options.stack_size)
+        require_discount(gamma)
+        corpus.require("action", "reward", "terminal")
+        first, stop = table.valid_transitions(corpus.wrapped, options.stack_size, update_horizon)
+        super().__init__(corpus, table, first, stop, options)
+        self._horizon = update_horizon
+        self._discounts = np.array([math.pow(gamma, n) for n in range(update_horizon)], np.float32)
+        self._extras = {
+            name: f"stored_{name}" if name in (*FIELDS, "game_id") else name
+            for name in corpus.schema
+            if name not in CORE_COLUMNS
+        }
+        # After a terminal, Dopamine reads on into the next row. That is padding, unless there
+        # is no stack; we give zeros wherever it would mix two episodes in one state.
+        unpadded = np.array([checkpoint.padding == 0 for checkpoint in corpus.checkpoints])
+        self._reads_on = unpadded[table.file] & (options.stack_size == 1)
+
+    def at(self, indices: Any) -> Any:
+        """The batch for these dataset indices. One that is not a valid transition is an error."""
+        return self._batch(self._ranks(indices))
+
+    def is_valid(self, indices: Any) -> Array:
+        return self._steps.ranks(as_integers(indices)) >= 0
+
+    def _ranks(self, indices: Any) -> Array:
+        indices = as_integers(indices)
+        ranks = self._steps.ranks(indices)
+        if (ranks < 0).any():
+            raise self._refusal(int(indices[ranks.argmin()]))
+        return ranks
+
+    def _indices(self, ranks: Array) -> Array:
+        rows = self._steps.stack_rows(*self._steps.at_ranks(ranks), np.zeros(1, np.int64), 1)
+        return rows[:, 0, 0]
+
+    def _state(self, index: int) -> Array:
+        """The stack that ends at any step whose earlier frames are known."""
+        episodes, steps = self._steps.at_indices(as_integers(index))
+        depth = self._options.stack_size
+        if steps[0] < self._steps.table[episodes].first_stacked_step(depth)[0]:
+            raise self._refusal(index)
+        rows = self._steps.stack_rows(episodes, steps, np.zeros(1, np.int64), depth)
+        state: Array = self._stacks(rows, stacks_first=False)[0, 0]
+        return state
+
+    def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
+        depth, schema = self._options.stack_size, self._corpus.schema
+        stacks, path, terminal = _plan(
+            self._steps.spans, self._reads_on, episodes, steps, depth, self._horizon
+        )
+        here, after = stacks[:, 0, -1], stacks[:, 1, -1]
+        states = self._stacks(stacks, stacks_first=True)
+        rewards = self._values("reward", path, episodes)
+        if self._horizon == 1:
+            reward = rewards[:, 0] + 0  # as a sum would, this turns -0.0 into 0.0
+        else:
+            reward = (np.moveaxis(rewards, 1, -1) * self._discounts).sum(axis=-1)
+        fields = {
+            "state": states[0],
+            "action": self._values("action", here, episodes),
+            "reward": reward.astype(schema["reward"][1], copy=False),
+            "next_state": states[1],
+            "next_action": self._values("action", after, episodes),
+            "next_reward": self._values("reward", after, episodes),
+            "terminal": terminal.astype(schema["terminal"][1]),
+            "indices": here.astype(self._corpus.index_dtype),
+        }
+        for name, field in self._extras.items():
+            fields[field] = self._corpus.take(name, here)
+        return fields
+
+    def _refusal(self, index: int) -> RowError:
+        corpus, indices = self._corpus, as_integers(index)
+        (file,), (time,) = corpus.locate(indices)
+        if time < 0:
+            return RowError(f"Index {index} is out of range: there are {corpus.bases[-1]:,} rows.")
+        checkpoint = corpus.checkpoints[file]
+        own = checkpoint.episodes
+        (episode,), (step,) = self._steps.at_indices(indices)
+        if time >= checkpoint.ring.filled:
+            why = "lies past add_count, so it is uninitialised, or stale from an earlier suffix"
+        elif not np.any((own.start <= time) & (time < own.start + own.length)):
+            why = "is padding before an episode, not a step"
+        elif step < 0:
+            why = "is outside the selection"
+        elif time + self._horizon > self._steps.table.wall[episode]:
+            why = f"is within the horizon ({self._horizon}) of a time-out, a cut or the file's end"
+        else:
+            why = "is so close to the oldest row at hand that its stack is incomplete"
+        slot = index - corpus.bases[file]
+        return RowError(
+            f"Index {index}, row {slot} of {checkpoint.files}, {why}. Use a valid transition."
+        )
+
+
+@compiled
+def _plan(
+    spans: Array, reads_on: Array, episodes: Array, steps: Array, depth: int, horizon: int
+) -> tuple[Array, Array, Array]:
+    """The rows of both stacks, the rows whose rewards count, and whether a terminal is met."""
+    stacks = np.full((len(steps), 2, depth), -1)
+    path = np.full((len(steps), horizon), -1)
+    terminal = np.empty(len(steps), np.bool_)
+    for item in range(len(steps)):
+        span, step = spans[episodes[item]], steps[item]
+        # A valid transition reaches its episode's end only if that is a terminal.
+        arrival = min(step + horizon, span[LENGTH])
+        terminal[item] = arrival == span[LENGTH]
+        for ahead in range(arrival - step):
+            path[item, ahead] = index_of(span, step + ahead)
+        for stack, newest in enumerate((step, arrival)):
+            for age in range(min(depth, newest + 1)):
+                if newest - age < span[LENGTH] or reads_on[episodes[item]]:
+                    stacks[item, stack, depth - 1 - age] = index_of(span, newest - age)
+    return stacks, path, terminal
