@@ -39,6 +39,13 @@ class Corpus:
         files = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
         return dataclasses.replace(concatenate(tables), file=files)
 
+    def episode_end_indices(self) -> Array:
+        table = self.all_episodes()
+        table = table[table.has_end]
+        slots = (table.start + table.length - 1 + self.oldest[table.file]) % self.rows[table.file]
+        indices: Array = self.bases[table.file] + slots
+        return indices
+
     def indices(self, file: int, start: int, length: int) -> Array:
         """Those of `length` rows of one file, from time `start` on."""
         slots = self.checkpoints[file].ring.slot(np.arange(start, start + length))

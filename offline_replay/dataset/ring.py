@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from offline_replay.formats.checkpoint_content import Content, read_add_count
 from offline_replay.formats.layouts import Layout
 from offline_replay.formats.npy import Array, read_array
 
-_Rows = TypeVar("_Rows", int, Array)
 _CONVINCING_ROWS = 64  # this many equal actions in a row are no coincidence
 
 
@@ -38,10 +37,10 @@ class Ring:
     def oldest(self) -> int:
         return self.add_count % self.rows if self.wrapped else 0
 
-    def slot(self, time: _Rows) -> _Rows:
+    def slot(self, time: Any) -> Any:
         return (time + self.oldest) % self.rows
 
-    def time(self, slot: _Rows) -> _Rows:
+    def time(self, slot: Any) -> Any:
         return (slot - self.oldest) % self.rows
 
     def in_time_order(self, column: Array) -> Array:

@@ -27,7 +27,7 @@ class ByteStream:
         self.is_gzip = self._source.start.startswith(_GZIP_MAGIC)
         self._content: Any = self._source
         if self.is_gzip:
-            self._content = gzip_ng.GzipNGFile(fileobj=self._source, mode="rb")
+            self._content = gzip_ng.GzipNGFile(fileobj=self._source, mode="rb")  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> ByteStream:
         return self
@@ -62,7 +62,7 @@ class ByteStream:
                 filled += count
         except EOFError:
             raise self.damaged("the gzip is truncated") from None
-        except (OSError, zlib_ng.error) as error:
+        except (OSError, zlib_ng.error) as error:  # type: ignore[misc]
             raise self.damaged(f"the gzip is corrupt ({error})") from None
         return filled
 

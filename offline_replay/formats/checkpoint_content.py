@@ -83,7 +83,7 @@ def _writer_stack_size(files: CheckpointFiles, add_count: int, rows: int) -> int
         return None
     slots = read_array(location)
     is_range = slots.ndim == 1 and len(slots) > 0 and 0 <= slots.min() <= slots.max() < rows
-    if not is_range or np.any(np.diff(slots.astype(np.int64)) % rows != 1):
+    if not is_range or np.any((slots[:-1].astype(np.int64) + 1) % rows != slots[1:]):
         raise DatasetError(location, f"it is not a range of the {rows:,} rows", COPY_AGAIN)
     at_cursor = np.flatnonzero(slots == add_count % rows)
     if not len(at_cursor):

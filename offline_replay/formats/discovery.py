@@ -42,7 +42,7 @@ def find_checkpoints(
 
 def read_metadata(files: CheckpointFiles) -> Metadata | None:
     location = files.records.get("metadata")
-    return location and parse_metadata(read_whole(location, MAX_BYTES), location)
+    return parse_metadata(read_whole(location, MAX_BYTES), location) if location else None
 
 
 def checkpoints_in(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]:

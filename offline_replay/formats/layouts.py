@@ -64,8 +64,7 @@ class CheckpointFiles:
         return self.folder / dopamine_file_name(name, self.suffix)
 
     def missing(self, name: str) -> MissingFileError:
-        remedy = f"Copy or download it, or leave suffix {self.suffix} out"
-        return MissingFileError(self.expected(name), f"the {name} file is missing", remedy)
+        return missing_file(self.expected(name), name)
 
     def check_complete(self) -> None:
         """People drop files on purpose, but then from every suffix, and in whole groups."""
@@ -76,6 +75,11 @@ class CheckpointFiles:
             needed.add("add_count")
         if absent := needed - self.columns.keys() - self.records.keys():
             raise self.missing(min(absent))
+
+
+def missing_file(location: Location, name: str) -> MissingFileError:
+    remedy = "Copy or download it, or leave its suffix out"
+    return MissingFileError(location, f"the {name} file is missing", remedy)
 
 
 def dopamine_file_name(name: str, suffix: int | str) -> str:

@@ -27,17 +27,15 @@ class PrioritizedTransitions:
         transitions: Transitions,
         exponent: float,
         epsilon: float,
-        beta: float,
-        final_beta: float,
-        beta_steps: int,
+        schedule: tuple[float, float, int] = (1.0, 1.0, 1),
     ) -> None:
+        beta, final_beta, beta_steps = self._schedule = schedule
         require_positive(beta_steps=beta_steps)
         if not all(value >= 0 for value in (exponent, epsilon, beta, final_beta)):
             raise UsageError("exponent, epsilon, beta and final_beta must not be negative.")
         if transitions._options.balance_games:
             raise UsageError("Priorities decide what is drawn, so leave balance_games out.")
         self._transitions, self._exponent, self._epsilon = transitions, exponent, epsilon
-        self._schedule = (beta, final_beta, beta_steps)
         self._tree = SumTree(np.ones(len(transitions), np.float32))
         self._batches = 0
         self._drawn = (np.empty(0, np.int64), np.empty(0, np.int64))  # indices, and their ranks

@@ -93,4 +93,4 @@ class Dataset(Selection):
         from offline_replay.sampling.prioritized import PrioritizedTransitions
 
         source = self.transitions(**transitions)
-        return PrioritizedTransitions(source, exponent, epsilon, beta, final_beta, beta_steps)
+        return PrioritizedTransitions(source, exponent, epsilon, (beta, final_beta, beta_steps))

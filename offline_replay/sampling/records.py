@@ -16,6 +16,8 @@ def make_record(kind: str, fields: Mapping[str, Any]) -> Record:
 
 @functools.cache
 def _record_type(kind: str, names: tuple[str, ...]) -> Any:
-    record_type: Any = collections.namedtuple(kind, names, rename=True)  # type: ignore[misc]
-    record_type.__reduce__ = lambda self: (make_record, (kind, dict(zip(names, self, strict=True))))
-    return record_type
+    def reduce(record: Record) -> tuple[Any, ...]:
+        return make_record, (kind, dict(zip(names, record, strict=True)))
+
+    fields = collections.namedtuple(kind, names, rename=True)  # type: ignore[misc]
+    return type(kind, (fields,), {"__slots__": (), "__reduce__": reduce})

@@ -70,14 +70,16 @@ class Transitions(BatchSource):
         rows = self._steps.stack_rows(*self._steps.at_ranks(ranks), np.zeros(1, np.int64), 1)
         return rows[:, 0, 0]
 
-    def _state(self, index: int) -> Array:
-        """The stack that ends at any step whose earlier frames are known."""
+    def _state_rows(self, index: int) -> Array:
+        """The rows of the stack that ends at any step whose earlier frames are known."""
         episodes, steps = self._steps.at_indices(as_integers(index))
         depth = self._options.stack_size
         if steps[0] < self._steps.table[episodes].first_stacked_step(depth)[0]:
             raise self._refusal(index)
-        rows = self._steps.stack_rows(episodes, steps, np.zeros(1, np.int64), depth)
-        state: Array = self._stacks(rows, stacks_first=False)[0, 0]
+        return self._steps.stack_rows(episodes, steps, np.zeros(1, np.int64), depth)
+
+    def _state(self, index: int) -> Array:
+        state: Array = self._stacks(self._state_rows(index), stacks_first=False)[0, 0]
         return state
 
     def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:

@@ -41,7 +41,7 @@ def gather(
     frame of a stack. Returns the outcome, the window reached, and the file at fault.
     """
     depth = indices.shape[2]
-    blank = np.int64(scratch.ctypes.data)
+    blank = _address_of(scratch)
     scratch[:row_bytes] = 0
     frames = np.empty(depth, np.int64)
     held = np.full(depth, -1)  # the first index of the block in each part of the scratch
@@ -73,9 +73,14 @@ def gather(
                 clock += 1
                 last_used[part] = clock
                 frames[place] = block + within * row_bytes
-            target = np.int64(out.ctypes.data) + window * window_stride + stack * stack_stride
+            target = _address_of(out) + window * window_stride + stack * stack_stride
             _interleave(frames, target, row_bytes, item_bytes)
     return DONE, stop, file
+
+
+@compiled
+def _address_of(array: Array) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @compiled

@@ -33,6 +33,6 @@ def map_file(file: BinaryIO, size: int) -> Array:
     libc.madvise(address, length, mmap.MADV_RANDOM)
     content = (ctypes.c_uint8 * size).from_address(address.value)
     weakref.finalize(content, libc.munmap, address, length).atexit = False
-    array = np.frombuffer(content, np.uint8)
+    array = np.frombuffer(memoryview(content), np.uint8)
     array.flags.writeable = False
     return array

@@ -128,7 +128,7 @@ class _Packer:
         rows = self._block_rows
         # One call for the chunk, so that packing threads seldom need the GIL.
         frames = compressor.multi_compress_to_buffer(
-            [chunk[start : start + rows].data for start in range(0, len(chunk), rows)]  # type: ignore[arg-type]
+            [chunk[start : start + rows].data for start in range(0, len(chunk), rows)]
         )
         blocks = []
         for number in range(len(frames)):
@@ -144,6 +144,6 @@ def find_blanks(frames: Array) -> Array:
     """Which frames are all zero."""
     content = frames.reshape(len(frames), -1).view(np.uint8)
     # A sparse look rules out nearly every real frame.
-    blank: Array = ~content[:, :: 1 + content.shape[1] // 23].any(axis=1)
+    blank: Array = content[:, :: 1 + content.shape[1] // 23].max(axis=1) == 0
     blank[blank] = ~content[blank].any(axis=1)
     return blank

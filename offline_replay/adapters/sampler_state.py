@@ -1,0 +1,64 @@
+"""The one small file that a fixed buffer saves beside an agent's checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_replay.errors import DatasetError
+
+FORMAT, VERSION = "offline_replay.sampler", 1
+_NAME = re.compile(r"offline_replay_sampler\.([0-9]+)\.npz")
+
+
+def state_path(folder: str, iteration: int | str) -> Path:
+    return Path(folder) / f"offline_replay_sampler.{iteration}.npz"
+
+
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    """Arrays are stored as they are, and the rest as JSON."""
+    arrays: dict[str, Any] = {k: v for k, v in state.items() if isinstance(v, np.ndarray)}
+    plain = {name: value for name, value in state.items() if name not in arrays}
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez(
+                file, json=json.dumps({"format": FORMAT, "version": VERSION, **plain}), **arrays
+            )
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            state: dict[str, Any] = {name: archive[name] for name in archive.files}
+        state |= json.loads(state.pop("json").item())
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        remedy = "Delete this iteration's checkpoint files, to resume from the one before"
+        raise DatasetError(path, f"the sampler's state is damaged ({error})", remedy) from None
+    found = (state.pop("format", None), state.pop("version", None))
+    if found != (FORMAT, VERSION):
+        cause = f"it is {found[0]} version {found[1]}, and this release reads version {VERSION}"
+        raise DatasetError(path, cause, "Upgrade offline_replay")
+    return state
+
+
+def remove_stale_states(folder: str, newest_stale: int, keep_every: int | None) -> None:
+    for path in Path(folder).iterdir():
+        match = _NAME.fullmatch(path.name)
+        if (
+            match
+            and int(match[1]) <= newest_stale
+            and (not keep_every or int(match[1]) % keep_every)
+        ):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""A column of all files that answers array queries without holding the array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.errors import RowError
+from offline_replay.formats.npy import Array, read_array
+from offline_replay.resources import require_memory
+
+
+class ColumnView:
+    """Read-only, and raw: padding and stale rows come back as the files hold them."""
+
+    def __init__(self, corpus: Corpus, name: str) -> None:
+        self._corpus, self._name = corpus, name
+        row_shape, self.dtype = corpus.schema[name]
+        self.shape = (int(corpus.bases[-1]), *row_shape)
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<ColumnView {self._name}: {self.dtype} {self.shape}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) else (key,)
+        if first is Ellipsis:
+            return self[:][key]
+        rows = self._rows(first)
+        values = self._read(rows.reshape(-1)).reshape(rows.shape + self.shape[1:])
+        if not rest:
+            return values[()]
+        # Index the rows that were read in the same manner, so that NumPy's rules apply.
+        same = slice(None) if isinstance(first, slice) else np.arange(rows.size).reshape(rows.shape)
+        return values.reshape(-1, *self.shape[1:])[(same, *rest)]
+
+    def _rows(self, key: Any) -> Array:
+        if isinstance(key, slice):
+            return np.arange(*key.indices(len(self)))
+        rows = np.asarray(key)
+        if rows.dtype == bool and rows.shape == (len(self),):
+            return np.flatnonzero(rows)
+        if rows.size and (
+            rows.dtype.kind not in "iu" or not -len(self) <= rows.min() <= rows.max() < len(self)
+        ):
+            raise RowError(f"{key!r:.80} does not name rows among the {len(self):,}.")
+        return np.asarray(rows.astype(np.int64) % len(self))
+
+    def _read(self, rows: Array) -> Array:
+        corpus = self._corpus
+        files, times = corpus.locate(rows)
+        touched = np.unique(files).tolist()
+        if self._name == "observation":
+            needed = len(rows) * int(np.prod(self.shape[1:])) * self.dtype.itemsize
+            require_memory(needed, corpus.checkpoints[0].folder, "Ask for fewer rows at a time")
+            return corpus.frames_of(touched).read(rows)
+        values = corpus.take(self._name, rows)
+        for file in touched:  # unwritten rows are not kept in memory
+            checkpoint = corpus.checkpoints[file]
+            unwritten = (files == file) & (times >= checkpoint.ring.filled)
+            if unwritten.any():
+                stored = read_array(checkpoint.files.columns[self._name])
+                values[unwritten] = stored[rows[unwritten] - corpus.bases[file]]
+        return values
