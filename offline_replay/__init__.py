@@ -12,11 +12,14 @@ _HOMES = {
     "DatasetWarning": "errors",
     "FixedReplayBuffer": "adapters.fixed_replay_buffer",
     "OfflineReplayError": "errors",
+    "PrioritizedFixedReplayBuffer": "adapters.prioritized_buffer",
     "ReplayWriter": "formats.writer",
+    "TorchDataset": "adapters.torch_dataset",
     "import_atari_head": "formats.atari_head.importing",
     "import_minari": "formats.minari_reading",
     "import_rlds": "formats.rlds",
     "open_dataset": "sampling.queries",
+    "tf_dataset": "adapters.tf_data",
 }
 
 __all__ = [
@@ -25,11 +28,14 @@ __all__ = [
     "DatasetWarning",
     "FixedReplayBuffer",
     "OfflineReplayError",
+    "PrioritizedFixedReplayBuffer",
     "ReplayWriter",
+    "TorchDataset",
     "import_atari_head",
     "import_minari",
     "import_rlds",
     "open_dataset",
+    "tf_dataset",
 ]
 
 
