@@ -63,7 +63,10 @@ class Timeline:
         self._notes.append(
             "there is no terminal column, so episodes are assumed to start after blank frames"
         )
-        blank = PackedFrames(self._frames.source, self._frames.header).all_blanks()
+        if self._frames.knows_blanks():
+            blank = self._frames.blanks(np.arange(ring.rows))
+        else:
+            blank = PackedFrames(self._frames.source, self._frames.header).all_blanks()
         times = np.flatnonzero(ring.in_time_order(blank))
         is_padding = np.zeros(ring.filled + 2, np.int8)
         is_padding[times[self._are_zero(times)] + 1] = 1
