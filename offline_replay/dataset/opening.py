@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from offline_replay.dataset.checkpoint import Checkpoint, open_checkpoint
+from offline_replay.dataset.checkpoint import Checkpoint, Schema, open_checkpoint
+from offline_replay.dataset.ring import Ring
 from offline_replay.errors import DatasetError, warn
 from offline_replay.formats.file_choice import format_suffixes
 from offline_replay.formats.layouts import CheckpointFiles
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import NpyReader
+from offline_replay.formats.npy import NpyReader, read_array
 from offline_replay.progress import progress_bar
 from offline_replay.storage.cache import pack_all
 from offline_replay.storage.frames import check_storage
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """The little of a checkpoint that comparing it with the others needs."""
+
+    files: CheckpointFiles
+    ring: Ring
+    schema: Schema
+    is_ours: bool
+    assumptions: tuple[str, ...]
+
+    @classmethod
+    def of(cls, whole: Checkpoint) -> Outline:
+        return cls(whole.files, whole.ring, whole.schema, whole.is_ours, whole.assumptions)
 
 
 def open_checkpoints(
@@ -32,29 +49,39 @@ def open_checkpoints(
             except DatasetError as error:
                 if not skip_bad:
                     raise
-                _skip(files, error)
+                warn_of_skipping(files, error)
             bar.update()
     if skip_bad:
         checkpoints = _with_sound_frames(checkpoints, storage)
     if not checkpoints:
-        remedy = "Run `offline-replay verify` on it, and copy the files that it names again"
-        raise DatasetError(found[0].folder, "every checkpoint is bad", remedy)
-    for message in [*assumptions(checkpoints), *overlaps(checkpoints)]:
-        warn(message)
+        raise every_checkpoint_is_bad(found)
+    warn_about(map(Outline.of, checkpoints))
     return checkpoints
 
 
-def assumptions(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """One message for all that had to be assumed, if anything had."""
-    notes = dict.fromkeys(note for checkpoint in checkpoints for note in checkpoint.assumptions)
-    folder = next((c.folder for c in checkpoints if c.assumptions), None)
-    return [f"{folder}: {'; '.join(notes)}."] if notes else []
+def every_checkpoint_is_bad(found: Sequence[CheckpointFiles]) -> DatasetError:
+    remedy = "Run `offline-replay verify` on it, and copy the files that it names again"
+    return DatasetError(found[0].folder, "every checkpoint is bad", remedy)
 
 
-def overlaps(checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
-    """One message for each folder whose checkpoints hold the same steps more than once."""
-    for folder, group in itertools.groupby(checkpoints, lambda checkpoint: checkpoint.folder):
-        shared = {(a.suffix, b.suffix): _shared_rows(a, b) for a, b in itertools.pairwise(group)}
+def warn_about(outlines: Iterable[Outline | None]) -> None:
+    """Warns once of all that had to be assumed, and once for each folder with overlaps."""
+    sound = [outline for outline in outlines if outline]
+    if notes := dict.fromkeys(note for outline in sound for note in outline.assumptions):
+        folder = next(outline.files.folder for outline in sound if outline.assumptions)
+        warn(f"{folder}: {'; '.join(notes)}.")
+    for message in _overlaps(sound):
+        warn(message)
+
+
+def warn_of_skipping(files: CheckpointFiles, error: DatasetError) -> None:
+    warn(f"Skipping suffix {files.suffix} of {files.folder}. {error.path}: {error.cause}.")
+
+
+def _overlaps(outlines: Sequence[Outline]) -> Iterator[str]:
+    for folder, group in itertools.groupby(outlines, lambda outline: outline.files.folder):
+        pairs = itertools.pairwise(group)
+        shared = {(a.files.suffix, b.files.suffix): _shared_rows(a, b) for a, b in pairs}
         if suffixes := {suffix for pair, rows in shared.items() if rows for suffix in pair}:
             yield (
                 f"{folder}: suffixes {format_suffixes(suffixes)} overlap, as one agent's ordinary "
@@ -63,15 +90,17 @@ def overlaps(checkpoints: Sequence[Checkpoint]) -> Iterator[str]:
             )
 
 
-def _shared_rows(earlier: Checkpoint, later: Checkpoint) -> int:
+def _shared_rows(earlier: Outline, later: Outline) -> int:
     a, b = earlier.ring, later.ring
     if later.is_ours or later.assumptions or a.rows != b.rows or b.add_count < a.add_count:
         return 0
-    shared = max(0, a.add_count - (b.add_count - b.filled))
+    shared = a.add_count - (b.add_count - b.filled)
+    if shared <= 0:
+        return 0
     # Separate buffers that were each saved once have such counts too, but other actions.
     slots = b.slot(np.arange(min(shared, 10_000)))
-    same = np.array_equal(earlier.columns["action"][slots], later.columns["action"][slots])
-    return shared if same else 0
+    first, second = (read_array(side.files.columns["action"])[slots] for side in (earlier, later))
+    return shared if np.array_equal(first, second) else 0
 
 
 def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Checkpoint]:
@@ -82,7 +111,7 @@ def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Chec
     sound = []
     for checkpoint in checkpoints:
         if checkpoint.frames and checkpoint.frames.source in errors:
-            _skip(checkpoint.files, errors[checkpoint.frames.source])
+            warn_of_skipping(checkpoint.files, errors[checkpoint.frames.source])
         else:
             sound.append(checkpoint)
     return sound
@@ -96,7 +125,3 @@ def _fault(source: Location) -> DatasetError | None:
     except DatasetError as error:
         return error
     return None
-
-
-def _skip(files: CheckpointFiles, error: DatasetError) -> None:
-    warn(f"Skipping suffix {files.suffix} of {files.folder}. {error.path}: {error.cause}.")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +15,10 @@ from offline_replay.formats.index_set import read_index_set
 from offline_replay.formats.layouts import CORE_COLUMNS, CheckpointFiles
 from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.npy import Array, Header, read_array, read_header
+
+ONE_SOURCE = "Copy all files of this suffix again from one source"
+
+_Part = TypeVar("_Part")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,28 +35,40 @@ class Content:
     metadata: Metadata | None
 
 
-def read_content(files: CheckpointFiles) -> Content:
-    files.check_complete()
-    names = sorted(files.columns, key=lambda n: ((*CORE_COLUMNS, n).index(n), n))
-    columns = {name: read_array(files.columns[name]) for name in names if name != "observation"}
+def read_content(files: CheckpointFiles, faults: list[DatasetError] | None = None) -> Content:
+    """Raises the first fault or, given `faults`, lists them all and leaves those files out."""
+
+    def report(fault: DatasetError) -> None:
+        if faults is None:
+            raise fault
+        faults.append(fault)
+
+    def attempt(read: Callable[..., _Part], *arguments: object) -> _Part | None:
+        try:
+            return read(*arguments)
+        except DatasetError as fault:
+            report(fault)
+        return None
+
+    for name in files.absent():
+        report(files.missing(name))
+    columns = {}
+    for name in sorted(files.columns, key=lambda n: ((*CORE_COLUMNS, n).index(n), n)):
+        if name != "observation" and (read := attempt(read_array, files.columns[name])) is not None:
+            columns[name] = read
     frames = files.columns.get("observation")
-    observations = read_header(frames) if frames else None
+    observations = attempt(read_header, frames) if frames else None
     shapes = {name: column.shape for name, column in columns.items()}
-    rows = _common_length(
-        files, shapes | ({"observation": observations.shape} if observations else {})
-    )
-    if shapes.get("terminal", (rows,)) not in ((rows,), (rows, 1)):
-        cause = f"it has shape {shapes['terminal']}, not one flag a row"
-        raise DatasetError(files.columns["terminal"], cause, COPY_AGAIN)
-    add_count = read_add_count(files)
-    stack_size = None if add_count is None else _writer_stack_size(files, add_count, rows)
-    ends = None
-    if location := files.records.get("episode_end_indices"):
-        ends = read_index_set(location)
-        if ends and not 0 <= min(ends) <= max(ends) < rows:
-            cause = f"it names rows outside the checkpoint's {rows:,}"
-            raise DatasetError(location, cause, COPY_AGAIN)
-    metadata = read_metadata(files)
+    rows, misfits = _misfits(shapes | ({"observation": observations.shape} if observations else {}))
+    for name, cause in misfits.items():
+        report(DatasetError(files.columns[name], cause, ONE_SOURCE))
+        columns.pop(name, None)
+    if "observation" in misfits:
+        observations = None
+    add_count = attempt(read_add_count, files)
+    stack_size = attempt(_writer_stack_size, files, add_count, rows)
+    ends = attempt(_episode_ends, files, rows)
+    metadata = attempt(read_metadata, files)
     return Content(files, rows, columns, observations, add_count, stack_size, ends, metadata)
 
 
@@ -65,32 +83,50 @@ def read_add_count(files: CheckpointFiles) -> int | None:
     return int(count.item())
 
 
-def _common_length(files: CheckpointFiles, shapes: dict[str, tuple[int, ...]]) -> int:
+def _misfits(shapes: dict[str, tuple[int, ...]]) -> tuple[int, dict[str, str]]:
+    """The row count of most columns, and what is wrong with each column that does not fit."""
     lengths = {name: shape[0] if shape else 0 for name, shape in shapes.items()}
-    rows = Counter(lengths.values()).most_common(1)[0][0]
+    counts = Counter(lengths.values())
+    rows = max(counts, key=lambda length: (length > 0, counts[length], length), default=0)
+    causes = {}
     for name, length in lengths.items():
         if length != rows or length == 0:
             others = f", and the other columns have a length of {rows:,}" if length != rows else ""
-            remedy = "Copy all files of this suffix again from one source"
-            raise DatasetError(files.columns[name], f"it has {length:,} rows{others}", remedy)
-    return rows
+            causes[name] = f"it has {length:,} rows{others}"
+        elif name == "terminal" and shapes[name] not in ((rows,), (rows, 1)):
+            causes[name] = f"it has shape {shapes[name]}, not one flag a row"
+    return rows, causes
 
 
-def _writer_stack_size(files: CheckpointFiles, add_count: int, rows: int) -> int | None:
+def _episode_ends(files: CheckpointFiles, rows: int) -> set[int] | None:
+    location = files.records.get("episode_end_indices")
+    if location is None:
+        return None
+    ends = read_index_set(location)
+    if rows and ends and not 0 <= min(ends) <= max(ends) < rows:
+        raise DatasetError(location, f"it names rows outside the checkpoint's {rows:,}", COPY_AGAIN)
+    return ends
+
+
+def _writer_stack_size(files: CheckpointFiles, add_count: int | None, rows: int) -> int | None:
     """invalid_range runs from before the cursor to one stack after it."""
     location = files.records.get("invalid_range")
-    if location is None or add_count == 0:
+    if location is None:
         return None
     slots = read_array(location)
+    if not rows or (add_count == 0 and not slots.any()):  # Dopamine's zeros before the first add
+        return None
     is_range = slots.ndim == 1 and len(slots) > 0 and 0 <= slots.min() <= slots.max() < rows
     if not is_range or np.any((slots[:-1].astype(np.int64) + 1) % rows != slots[1:]):
         raise DatasetError(location, f"it is not a range of the {rows:,} rows", COPY_AGAIN)
+    if add_count is None:
+        return None
     at_cursor = np.flatnonzero(slots == add_count % rows)
     if not len(at_cursor):
         raise DatasetError(
             files.records["add_count"],
             f"add_count {add_count:,} is impossible: {location.name} puts the cursor "
             f"between rows {slots[0]:,} and {slots[-1]:,}",
-            "Copy all files of this suffix again from one source",
+            ONE_SOURCE,
         )
     return len(slots) - int(at_cursor[-1])

@@ -66,20 +66,20 @@ class CheckpointFiles:
     def missing(self, name: str) -> MissingFileError:
         return missing_file(self.expected(name), name)
 
-    def check_complete(self) -> None:
+    def absent(self) -> list[str]:
         """People drop files on purpose, but then from every suffix, and in whole groups."""
         needed = {"action"} | (self.in_folder - {"observation", "invalid_range", "metadata"})
         if self.layout is Layout.DOPAMINE and needed & {"reward", "terminal"}:
             needed |= {"reward", "terminal"}
         if "invalid_range" in self.in_folder:
             needed.add("add_count")
-        if absent := needed - self.columns.keys() - self.records.keys():
-            raise self.missing(min(absent))
+        return sorted(needed - self.columns.keys() - self.records.keys())
 
 
 def missing_file(location: Location, name: str) -> MissingFileError:
     remedy = "Copy or download it, or leave its suffix out"
-    return MissingFileError(location, f"the {name} file is missing", remedy)
+    so = ", so the frames are absent" if name == "observation" else ""
+    return MissingFileError(location, f"the {name} file is missing{so}", remedy)
 
 
 def dopamine_file_name(name: str, suffix: int | str) -> str:

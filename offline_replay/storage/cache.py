@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import hashlib
 import os
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -15,14 +15,18 @@ import platformdirs
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
-from offline_replay.resources import available_memory, core_count
+from offline_replay.storage.all_cores import OnProgress, run_on_all_cores
 from offline_replay.storage.packed_file import VERSION, PackedFile
 from offline_replay.storage.packing import write_packed
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
-_MEMORY_A_WORKER = 250 << 20
 
-OnProgress = Callable[[float], object]
+
+class State(enum.Enum):
+    ABSENT = "not packed"
+    CURRENT = "packed"
+    OUT_OF_DATE = "out of date"
+    DAMAGED = "damaged"
 
 
 def cache_folder() -> Path:
@@ -35,64 +39,58 @@ def packed_path(source: Location) -> Path:
     return cache_folder() / f"{digest[:32]}-v{VERSION}{PACKED}"
 
 
-def open_current(source: Location) -> PackedFile | None:
-    """The packed file of `source`, unless it is absent, damaged or out of date."""
+def look_up(source: Location) -> tuple[State, PackedFile | None]:
+    """The state of the packed copy of `source`, short of checking its blocks."""
     try:
         packed = PackedFile(packed_path(source))
-    except (FileNotFoundError, NotADirectoryError, CacheError):
-        return None
+    except (FileNotFoundError, NotADirectoryError):
+        return State.ABSENT, None
+    except CacheError:
+        return State.DAMAGED, None
     except OSError as error:
         raise _cache_failure(source, error) from error
-    return packed if packed.description.source_stamp == source.stamp() else None
+    is_current = packed.description.source_stamp == source.stamp()
+    return State.CURRENT if is_current else State.OUT_OF_DATE, packed
+
+
+def open_current(source: Location) -> PackedFile | None:
+    """The packed file of `source`, unless it is absent, damaged or out of date."""
+    state, packed = look_up(source)
+    return packed if state is State.CURRENT else None
 
 
 def ensure_packed(source: Location, on_progress: OnProgress | None = None) -> PackedFile:
     return open_current(source) or _pack(source, on_progress, replacing=None)
 
 
-def repack(source: Location, damaged: PackedFile) -> PackedFile:
+def repack(
+    source: Location, damaged: PackedFile, on_progress: OnProgress | None = None
+) -> PackedFile:
     warn(f"{damaged.path} is damaged. Packing {source} again.")
-    return _pack(source, None, replacing=damaged)
+    return _pack(source, on_progress, replacing=damaged)
 
 
 def pack_all(
     sources: Sequence[Location], workers: int | None = None, keep_going: bool = False
 ) -> list[PackedFile | DatasetError]:
     """Packs what needs it, on all cores. With `keep_going`, a bad source gives its error."""
-    results: dict[Location, PackedFile | DatasetError] = {}
-    fractions = dict.fromkeys(sources, 0.0)
-    lock, stopping = threading.Lock(), threading.Event()
 
-    def advance(source: Location, fraction: float) -> None:
-        if stopping.is_set():
-            raise KeyboardInterrupt
-        with lock:
-            bar.update(fraction - fractions[source])
-            fractions[source] = fraction
-
-    def attempt(source: Location, may_pack: bool = True) -> None:
+    def attempt(open_file: Callable[[], PackedFile | None]) -> PackedFile | DatasetError | None:
         try:
-            if may_pack:
-                results[source] = ensure_packed(source, lambda done: advance(source, done))
-            elif current := open_current(source):
-                results[source] = current
+            return open_file()
         except DatasetError as error:
             if not keep_going or isinstance(error, CacheError):
                 raise
-            results[source] = error
+            return error
 
-    for source in fractions:
-        attempt(source, may_pack=False)
-    if pending := [source for source in fractions if source not in results]:
-        workers = workers or max(1, min(core_count(), available_memory() // _MEMORY_A_WORKER))
-        bar = progress_bar(f"Packing {len(pending)} checkpoints", len(pending), "file")
-        bar.bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
-        with bar, ThreadPoolExecutor(workers) as pool:
-            try:
-                list(pool.map(attempt, pending))
-            finally:
-                stopping.set()
-    return [results[source] for source in sources]
+    def pack(source: Location, on_progress: OnProgress) -> PackedFile | DatasetError | None:
+        return attempt(functools.partial(ensure_packed, source, on_progress))
+
+    results = {source: attempt(functools.partial(open_current, source)) for source in sources}
+    if pending := [source for source, result in results.items() if result is None]:
+        packed = run_on_all_cores(pack, pending, f"Packing {len(pending)} checkpoints", workers)
+        results.update(zip(pending, packed, strict=True))
+    return [result for source in sources if (result := results[source]) is not None]
 
 
 def _pack(

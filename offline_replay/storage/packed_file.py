@@ -13,10 +13,13 @@ index that leads to another block is caught too.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -87,6 +90,43 @@ class PackedFile:
     def blanks(self) -> Array:
         bits = np.frombuffer(self._section(*self.description.blanks), np.uint8)
         return np.unpackbits(bits, count=self.description.shape[0]).view(bool)
+
+    def check(self) -> None:
+        """Tests every checksum now, where sampling tests each when it first needs the part."""
+        self.dictionary(), self.blanks()
+        for _ in self._blocks():
+            pass
+
+    def content_checksum(self) -> int:
+        """Decodes everything, and gives the CRC-32 of all frames."""
+        dictionary, header, checksum = self.dictionary(), self.description.header, 0
+        decoder = zstandard.ZstdDecompressor(
+            zstandard.ZstdCompressionDict(dictionary) if dictionary else None
+        )
+        block_bytes = self.description.block_rows * header.row_bytes
+        try:
+            for block in self._blocks():
+                checksum = zlib_ng.crc32(decoder.decompress(block, block_bytes), checksum)
+        except zstandard.ZstdError:
+            raise self.damaged("a block cannot be decoded") from None
+        return int(checksum)
+
+    def _blocks(self) -> Iterator[bytes]:
+        description, content = self.description, self.content.data
+        count = -(-description.header.rows // description.block_rows)
+        index = np.frombuffer(content, "<i8", count + 1, description.index_offset)
+        # The system does not read ahead in the mapping, so a cold file is read plainly first.
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+        for number, (start, end) in enumerate(itertools.pairwise(map(int, index))):
+            if not 0 <= start < end - 4 < description.index_offset:
+                raise self.damaged("its index is corrupt")
+            block = bytes(content[start + 4 : end])
+            stored = int.from_bytes(content[start : start + 4], "little")
+            if zlib_ng.adler32(block, checksum_seed(number)) != stored:
+                raise self.damaged(f"the checksum of block {number:,} is wrong")
+            yield block
 
     def _section(self, offset: int, length: int, checksum: int) -> bytes:
         compressed = self.content[offset : offset + length].tobytes()

@@ -1,0 +1,23 @@
+"""The flags that choose checkpoints, for the verbs that read a dataset."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from offline_replay.formats.layouts import CheckpointFiles
+
+
+def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("path", nargs="+", help="a checkpoint's file, a run, a game or a root of games, or its URL")
+    add("--games", help="as in Pong,Breakout (default: all)")
+    add("--runs", help="as in 1,2 (default: all)")
+    add("--suffixes", help="as in 0-9,49 (default: all)")
+
+
+def chosen_checkpoints(args: argparse.Namespace, skip_bad: bool = False) -> list[CheckpointFiles]:
+    from offline_replay.formats.discovery import find_checkpoints
+
+    return find_checkpoints(args.path, args.games, args.runs, args.suffixes, skip_bad)

@@ -1,0 +1,55 @@
+"""offline-replay pack"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from offline_replay.cli.columns import aligned, counted
+from offline_replay.cli.dataset_flags import add_dataset_flags, chosen_checkpoints
+
+if TYPE_CHECKING:
+    from offline_replay.dataset.prepacking import Packed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_flags(parser)
+    add = parser.add_argument
+    add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
+    add("--workers", type=int, help="checkpoints at a time (default: one a core)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from offline_replay.dataset.prepacking import pack_checkpoint, sound_ones
+    from offline_replay.storage.all_cores import run_on_all_cores
+
+    found = chosen_checkpoints(args, args.skip_bad)
+    pack = functools.partial(pack_checkpoint, skip_bad=args.skip_bad)
+    results = run_on_all_cores(pack, found, "Packing", args.workers)
+    _print_sizes(sound_ones(found, results))
+
+
+def _print_sizes(results: Sequence[Packed]) -> None:
+    from offline_replay.resources import format_bytes
+    from offline_replay.storage.cache import cache_folder
+
+    def sizes(some: Sequence[Packed]) -> list[str]:
+        totals = (
+            sum(packed.frame_bytes for packed in some),
+            sum(packed.source_bytes or 0 for packed in some),
+            sum(packed.packed_bytes for packed in some),
+        )
+        return [format_bytes(total) if total else "?" for total in totals]
+
+    rows = [["folder", "suffix", "frames", "source", "packed"]]
+    for packed in results:
+        files = packed.outline.files
+        rows.append([str(files.folder), str(files.suffix), *sizes([packed])])
+    print(aligned([*rows, ["total", "", *sizes(results)]], left={0}))
+    new = sum(packed.is_new for packed in results)
+    print(
+        f"Packed {counted(new, 'checkpoint')} into {cache_folder()}; "
+        f"{len(results) - new:,} already there."
+    )

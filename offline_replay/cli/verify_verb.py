@@ -1,0 +1,32 @@
+"""offline-replay verify"""
+
+from __future__ import annotations
+
+import argparse
+
+from offline_replay.cli.columns import counted
+from offline_replay.cli.dataset_flags import add_dataset_flags, chosen_checkpoints
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_flags(parser)
+    parser.add_argument("--workers", type=int, help="checkpoints at a time (default: one a core)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from offline_replay.dataset.verifying import all_problems, verify_checkpoint
+    from offline_replay.storage.all_cores import run_on_all_cores
+
+    found = chosen_checkpoints(args)
+    verdicts = run_on_all_cores(verify_checkpoint, found, "Verifying", args.workers)
+    problems = all_problems(verdicts)
+    for problem in problems:
+        print(problem)
+    checkpoints = counted(len(verdicts), "checkpoint")
+    if problems:
+        files = counted(len({problem.path for problem in problems}), "file")
+        print(f"Found {counted(len(problems), 'problem')} in {files}, among {checkpoints}.")
+    else:
+        steps = sum(verdict.steps for verdict in verdicts)
+        print(f"No problems in {checkpoints}, with {counted(steps, 'step')}.")
+    return 1 if problems else 0
