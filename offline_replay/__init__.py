@@ -11,15 +11,21 @@ _HOMES = {
     "DatasetError": "errors",
     "DatasetWarning": "errors",
     "FixedReplayBuffer": "adapters.fixed_replay_buffer",
+    "FixedReplayRunner": "training.runner",
     "OfflineReplayError": "errors",
     "PrioritizedFixedReplayBuffer": "adapters.prioritized_buffer",
     "ReplayWriter": "formats.writer",
     "TorchDataset": "adapters.torch_dataset",
+    "WrappedFixedReplayBuffer": "adapters.wrapped_buffer",
+    "export": "dataset.export",
+    "fill_replay_buffer": "adapters.filling",
     "import_atari_head": "formats.atari_head.importing",
     "import_minari": "formats.minari_reading",
     "import_rlds": "formats.rlds",
     "open_dataset": "sampling.queries",
+    "record": "training.recording",
     "tf_dataset": "adapters.tf_data",
+    "train": "training.experiment",
 }
 
 __all__ = [
@@ -27,15 +33,21 @@ __all__ = [
     "DatasetError",
     "DatasetWarning",
     "FixedReplayBuffer",
+    "FixedReplayRunner",
     "OfflineReplayError",
     "PrioritizedFixedReplayBuffer",
     "ReplayWriter",
     "TorchDataset",
+    "WrappedFixedReplayBuffer",
+    "export",
+    "fill_replay_buffer",
     "import_atari_head",
     "import_minari",
     "import_rlds",
     "open_dataset",
+    "record",
     "tf_dataset",
+    "train",
 ]
 
 

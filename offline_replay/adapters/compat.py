@@ -11,12 +11,18 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import random
+import re
 import sys
+import tempfile
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from offline_replay.errors import MissingExtraError, UsageError
+
+_NOTICE = re.compile(rb"^I0000 |before absl::InitializeLog|distutils|^To enable the following")
 
 
 @functools.cache
@@ -25,8 +31,9 @@ def repair() -> None:
     _prefer_keras_2()
     _require_opencv()
     _stand_in_for_baselines()
-    _restore_jax_type_table()
-    _restore_gin_tf()
+    with quiet_imports():
+        _restore_jax_type_table()
+        _restore_gin_tf()
     _silence_gym()
 
 
@@ -41,8 +48,36 @@ def repair_tensorflow_agents() -> None:
             "Dopamine's TensorFlow agents need Keras 2, but this process already uses Keras 3. "
             "Import offline_replay.stock before TensorFlow, or set TF_USE_LEGACY_KERAS=1."
         )
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):
+        tf.get_logger().setLevel("ERROR")  # All that these agents call is deprecated.
     # Rainbow makes a tensor before its base class turns graph mode on.
     tf.compat.v1.disable_v2_behavior()
+
+
+def seed_tensorflow_agents(seed: int) -> None:
+    """They take no seed, and draw from Python's generator and the default graph's."""
+    import tensorflow as tf
+
+    random.seed(seed)
+    tf.compat.v1.set_random_seed(seed)
+
+
+@contextlib.contextmanager
+def quiet_imports() -> Iterator[None]:
+    """Drops the notices that TensorFlow prints on import in spite of TF_CPP_MIN_LOG_LEVEL."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0" or sys.stderr is None:
+        yield
+        return
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
+        sys.stderr.flush()
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _NOTICE.search(line))
 
 
 def _prefer_keras_2() -> None:

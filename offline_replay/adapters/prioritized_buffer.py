@@ -21,16 +21,19 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
     The defaults use priorities as given, because Dopamine's agents take the square root and
     work out importance weights themselves. `prefetch` has no effect: each draw depends on
     the priorities set after the one before.
+
+    Our baselines weight their losses by `importance_schedule`: the first beta, the last, and the
+    number of batches between them.
     """
 
     def __init__(
         self,
         *args: Any,
         priority_exponent: float = 1.0,
-        priority_epsilon: float = 0.0,
+        priority_epsilon: float = 0.0, importance_schedule: tuple[float, float, int] = (0.5, 0.5, 1),
         **kwargs: Any,
     ) -> None:
-        self._priority_settings = (priority_exponent, priority_epsilon)
+        self._priority_settings = (priority_exponent, priority_epsilon, importance_schedule)
         super().__init__(*args, **kwargs)
 
     @property

@@ -80,6 +80,15 @@ def create_environment(task: Task, rom: str | None = None) -> Environment:
     return environment
 
 
+def action_count(environment: Environment) -> int:
+    if not hasattr(environment.action_space, "n"):
+        raise UsageError(
+            f"These agents choose among discrete actions, not from {environment.action_space}. "
+            "Sample the data with FixedReplayBuffer for an agent of your own."
+        )
+    return int(environment.action_space.n)
+
+
 def emulator(environment: Environment) -> Any:
     """The ALEInterface inside an environment, or None."""
     return getattr(_innermost(environment), "ale", None)

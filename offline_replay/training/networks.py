@@ -1,4 +1,4 @@
-"""One network for every baseline: optional convolutions, dense layers, and heads for each action."""
+"""One network for every baseline: convolutions, dense layers, and heads for each action."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ class OfflineNetwork(nn.Module):
     padding: str = "SAME"
     hidden: tuple[int, ...] = (512,)
     initializer: str = "xavier"
+    # If set, the first layer sees the newest frame, and the changes between frames times this.
+    # It can express the same functions, but finds small moving objects in far fewer updates.
+    motion_gain: float | None = None
 
     @nn.compact
     def __call__(self, states: jax.Array, levels: jax.Array | None = None) -> Output:
@@ -53,6 +56,8 @@ class OfflineNetwork(nn.Module):
             shape = (size, size, x.shape[-1], filters)
             kernel = self.param(f"conv{depth}_kernel", init, shape)
             bias = self.param(f"conv{depth}_bias", nn.initializers.zeros, (filters,))
+            if depth == 0 and self.motion_gain is not None:
+                kernel = _on_changes(kernel, states.shape[-1], self.motion_gain)
             by_tiles = depth == 0 and jax.default_backend() == "cpu"
             x = nn.relu(convolve(x, kernel, stride, self.padding, by_tiles) + bias)
         x = x.reshape(len(x), -1)
@@ -70,6 +75,14 @@ class OfflineNetwork(nn.Module):
         if levels is not None:
             return Output(values.swapaxes(1, 2), x)
         return Output(values.reshape(len(x), self.num_actions, self.heads), x)
+
+
+def _on_changes(kernel: jax.Array, stack_size: int, gain: float) -> jax.Array:
+    """The kernel on frames that equals `kernel` on their changes. This costs no pass over them."""
+    changes = gain * (jnp.eye(stack_size, k=1) - jnp.eye(stack_size))
+    inputs = changes.at[-1, -1].set(1.0)
+    by_frame = kernel.reshape(-1, stack_size, kernel.shape[-1])
+    return jnp.einsum("pif,ij->pjf", by_frame, inputs).reshape(kernel.shape)
 
 
 def convolve(

@@ -71,6 +71,7 @@ def record(
     max_steps_per_episode: int = 27_000,
     clip_rewards: bool | None = None,
     rom: str | None = None,
+    show_progress: bool = True,
 ) -> list[float]:
     """Writes `steps` steps to OUT_DIR/replay_logs, and returns the finished games' scores.
 
@@ -103,7 +104,7 @@ def record(
         settings={"policy": policy, "epsilon": epsilon, "seed": seed},
     )
     scores: list[float] = []
-    with writer, progress_bar(f"Recording {task.name}", steps, "step") as bar:
+    with writer, progress_bar(f"Recording {task.name}", steps, "step", show_progress) as bar:
         while steps:
             score = 0.0
             for step in play_game(environment, player, max_steps_per_episode):

@@ -1,0 +1,42 @@
+"""offline-replay train"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    add("--base_dir", required=True, help="where the run is written, or resumed from")
+    add("--replay_dir", help="a run, a game, or a root of games", **repeated)
+    add("--gin_files", help="paths, or shipped configs such as cql or small", **repeated)
+    add("--gin_bindings", help="as in FixedReplayRunner.num_iterations=10", **repeated)
+    add("--agent_name", help="batch_rl's dqn, c51, quantile or multi_head_dqn, or a baseline")
+    add("--init_checkpoint_dir", help="start from the weights of this run")
+    add("--seed", type=int, help="of the agent, the sampler and the environment (default: 0)")
+    add("--suffixes", help="as in 0-9,49 (default: all)")
+    add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
+    add("--game", help="an ALE game or a Gymnasium id (default: the data's)")
+    add("--rom", help="a ROM file to evaluate on in place of ALE's")
+    add("--label", help="the run's name in reports (default: from the gin files)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from offline_replay.training.experiment import train
+
+    train(
+        args.base_dir,
+        args.gin_files,
+        args.gin_bindings,
+        agent_name=args.agent_name,
+        replay_dir=args.replay_dir or None,
+        init_checkpoint_dir=args.init_checkpoint_dir,
+        seed=args.seed,
+        suffixes=args.suffixes,
+        skip_bad=args.skip_bad or None,
+        game=args.game,
+        rom=args.rom,
+        label=args.label,
+    )

@@ -1,0 +1,16 @@
+"""The one import that a launcher of your own needs. Put it before any import of Dopamine.
+
+It repairs Dopamine, registers our gin names, lets gin include the shipped configs, and makes
+`wrapped_memory = @FixedReplayBuffer()` work for every stock agent.
+"""
+
+from offline_replay.adapters import compat
+
+compat.repair()
+
+with compat.quiet_imports():
+    from offline_replay.adapters import agent_hooks
+    from offline_replay.training import agent, gin_files, runner  # noqa: F401
+
+agent_hooks.install()
+gin_files.register_reader()

@@ -1,0 +1,65 @@
+"""Builds the agent and the environment that the gin configuration names."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from typing import Any
+
+import gin
+
+from offline_replay.adapters import compat
+from offline_replay.errors import UsageError
+from offline_replay.training import environments
+from offline_replay.training.environments import Environment, Task
+
+compat.repair()
+
+from dopamine.discrete_domains import run_experiment  # noqa: E402
+from dopamine.tf.agents.dqn.dqn_agent import DQNAgent  # noqa: E402
+
+
+def bound(configurable: str, parameter: str) -> Any:
+    """The value that gin has for a parameter, or None."""
+    value = gin.get_bindings(configurable, resolve_references=False).get(parameter)
+    return copy.deepcopy(value)  # This is how gin evaluates a reference.
+
+
+def create_environment(task: Task | None, rom: str | None, factory: Any = None) -> Environment:
+    """None if neither the user nor the data names one."""
+    factory = factory or bound("Runner", "create_environment_fn")
+    if factory is None or factory.__name__ == "create_atari_environment":
+        return task and environments.create_environment(task, rom)
+    if rom is not None:
+        raise UsageError("A ROM cannot be given to your own create_environment_fn. Omit one.")
+    return factory()
+
+
+def create_agent(
+    environment: Environment, summary_writer: Any, agent: Any = None, factory: Any = None
+) -> Any:
+    """From a factory with Dopamine's signature, a class, or Dopamine's create_agent.agent_name."""
+    num_actions = environments.action_count(environment)
+    factory = factory or bound("Runner", "create_agent_fn")
+    if factory is None and agent is None:
+        if bound("run_experiment.create_agent", "agent_name") is None:
+            raise UsageError(
+                "No agent is chosen. Pass --gin_files=cql.gin or another config, "
+                "or bind FixedReplayRunner.agent = @YourAgent."
+            )
+        factory = functools.partial(run_experiment.create_agent, debug_mode=True)
+    if factory is not None:
+        return factory(None, environment, summary_writer=summary_writer)
+    if not inspect.isclass(agent):
+        raise UsageError("FixedReplayRunner.agent needs a class, as in @JaxDQNAgent, with no ().")
+    session = (None,) if issubclass(agent, DQNAgent) else ()
+    parameters = inspect.signature(agent.__init__).parameters.values()
+    logs = any(p.name == "summary_writer" or p.kind is p.VAR_KEYWORD for p in parameters)
+    writer = {"summary_writer": summary_writer} if logs else {}
+    return agent(*session, num_actions=num_actions, **writer)
+
+
+def describe(agent: Any) -> str:
+    """A short name, as in "CQL" or "JaxRainbowAgent"."""
+    return type(getattr(agent, "objective", agent)).__name__

@@ -1,0 +1,74 @@
+"""One training run, from gin files to results."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from offline_replay.errors import UsageError
+from offline_replay.training.gin_files import load_gin, plain_errors, require_gin_files
+from offline_replay.training.results import Results
+
+BASELINES = ("dqn", "cql", "qr_dqn", "rem", "c51", "iqn", "dr3", "bc")
+# batch_rl's --agent_name, and our config for each.
+AGENT_NAMES = {name: name for name in BASELINES} | {"quantile": "qr_dqn", "multi_head_dqn": "rem"}
+
+
+def train(
+    base_dir: str | os.PathLike[str],
+    gin_files: Sequence[str] = (),
+    gin_bindings: Sequence[str] = (),
+    *,
+    agent_name: str | None = None,
+    **settings: Any,
+) -> Results:
+    """Runs or resumes an experiment. This replaces the process's gin configuration.
+
+    `settings` are FixedReplayRunner's, such as replay_dir and seed. None leaves one to gin.
+    """
+    gin_files = [gin_files] if isinstance(gin_files, str) else list(map(str, gin_files))
+    gin_bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
+    if agent_name is not None and agent_name not in AGENT_NAMES:
+        raise UsageError(f"agent_name must be one of {', '.join(AGENT_NAMES)}, not {agent_name!r}.")
+    require_gin_files(gin_files)  # before the slow imports
+
+    import offline_replay.stock  # noqa: F401
+    from offline_replay.training.building import bound
+    from offline_replay.training.runner import FixedReplayRunner
+
+    gin.clear_config()
+    names = [Path(file).stem for file in gin_files]
+    with plain_errors():
+        if agent_name is None:
+            load_gin(gin_files, gin_bindings)
+        else:
+            load_gin([f"offline_replay/configs/{AGENT_NAMES[agent_name]}.gin"])
+            named = bound("FixedReplayRunner", "agent"), bound("OfflineAgent", "objective")
+            load_gin(gin_files, gin_bindings)
+            same = issubclass(bound("FixedReplayRunner", "agent"), named[0])
+            if not (same and isinstance(bound("OfflineAgent", "objective"), type(named[1]))):
+                raise UsageError(
+                    f"--agent_name={agent_name} and the gin files choose different agents. "
+                    "Leave --agent_name out."
+                )
+            if not set(names) & set(BASELINES):
+                names.insert(0, AGENT_NAMES[agent_name])
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in settings.items()
+            if value is not None
+        }
+        if names and bound("FixedReplayRunner", "label") is None:
+            settings.setdefault("label", "+".join(names))
+        # Bound, a setting appears in the configuration that the run saves.
+        for name in [name for name, value in settings.items() if _is_literal(value)]:
+            load_gin([], [f"FixedReplayRunner.{name} = {settings.pop(name)!r}"])
+        return FixedReplayRunner(base_dir, **settings).run_experiment()
+
+
+def _is_literal(value: object) -> bool:
+    return all(type(v) in (str, int, bool) for v in (value if type(value) is list else [value]))

@@ -1,0 +1,99 @@
+"""Finds gin files, the shipped ones included, and turns gin's failures into our errors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+import gin
+
+from offline_replay.errors import OfflineReplayError, UsageError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_being_read: list[Path] = []
+
+
+def find_gin_file(name: str | os.PathLike[str]) -> Path | None:
+    """A path, a file beside the one that includes it, or a shipped config, in that order."""
+    text = os.path.expanduser(name)
+    bare = re.sub(r"^(\./)?(offline_replay/)?configs/", "", text).removesuffix(".gin") + ".gin"
+    places = [SHIPPED / folder / bare for folder in ("", "overlays", "stock")]
+    # A user's base.gin must not stand in for the one that a shipped file includes.
+    if not (_being_read and _being_read[-1].is_relative_to(SHIPPED)):
+        places = [Path(text), *(file.parent / text for file in _being_read[-1:]), *places]
+    found = (place.resolve() for place in places if place.is_file())
+    return next((file for file in found if file not in _being_read), None)
+
+
+def register_reader() -> None:
+    """Lets any gin file include a shipped one."""
+    readers = gin.config._FILE_READERS
+    # It goes first, because gin's own readers log errors or fail on names that they lack.
+    if all(reader is not _read for reader, _ in readers):
+        readers.insert(0, (_read, lambda name: find_gin_file(name) is not None))
+
+
+def require_gin_files(files: Sequence[str]) -> None:
+    for name in files:
+        if find_gin_file(name) is None:
+            shipped = ", ".join(sorted(file.stem for file in SHIPPED.rglob("*.gin")))
+            raise UsageError(f"There is no gin file {name!r}. Give a path, or one of: {shipped}.")
+
+
+def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
+    """Parses files and then bindings, on top of what is already bound."""
+    register_reader()
+    if "" not in sys.path:
+        sys.path.append("")  # A gin file can import the user's modules, as under `python -m`.
+    require_gin_files(files)
+    try:
+        with gin.unlock_config():
+            for name in files:
+                gin.parse_config_file(str(find_gin_file(name)))
+            gin.parse_config(list(bindings))
+            gin.config.validate_macros_hook(gin.config._CONFIG)
+    except (
+        ValueError,
+        SyntaxError,
+        ImportError,
+        OSError,
+        KeyError,
+        TypeError,
+        tokenize.TokenError,
+    ) as error:
+        problem = " ".join(str(error).split()).rstrip(".")
+        if isinstance(error, SyntaxError):
+            problem = f"{error.msg}, in {(error.text or '').strip()!r}. Text needs its own quotes"
+        raise UsageError(f"The gin configuration cannot be read: {problem}.") from error
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Gin appends its call stack to every error that passes through it. Ours need none."""
+    try:
+        yield
+    except (OfflineReplayError, OSError) as error:
+        original: BaseException = error
+        while original.__context__ and "ExceptionProxy" in type(original).__str__.__qualname__:
+            original = original.__context__
+        raise original from original.__cause__
+
+
+@contextlib.contextmanager
+def _read(name: str) -> Iterator[TextIO]:
+    path = find_gin_file(name) or Path(name)
+    _being_read.append(path)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    finally:
+        _being_read.pop()

@@ -1,0 +1,41 @@
+"""Whether a command continues the run that is already in its base_dir."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from offline_replay.errors import DatasetError, warn
+from offline_replay.training.checkpoints import Setup
+
+# These change how long a run is or how it gets its batches, but not what it has learnt so far,
+# or they are compared by their effect.
+_FREE_TO_CHANGE = re.compile(
+    r"Runner\.(num_iterations|evaluation_\w+|keep_checkpoints|show_progress|label) "
+    r"|Runner\.(replay_dir|suffixes|skip_bad|game|seed|init_checkpoint_dir) "
+    r"|Buffer\.(data_dir|prefetch|threads|storage) "
+)
+
+
+def require_same_run(base_dir: Path, saved: Setup, now: Setup) -> None:
+    facts = {
+        "agent": (saved.agent, now.agent),
+        "game": (saved.task and saved.task.name, now.task and now.task.name),
+        "seed": (saved.seed, now.seed),
+        "data": (saved.data, now.data),
+    }
+    for name, (before, after) in facts.items():
+        if before != after:
+            raise DatasetError(
+                base_dir,
+                f"it holds a run with {name} {before}, and this command has {name} {after}",
+                "Choose another --base_dir, and pass --init_checkpoint_dir to keep the weights",
+            )
+    before, after = _bindings(saved.gin_config), _bindings(now.gin_config)
+    if changed := sorted({line.partition(" = ")[0] for line in before ^ after}):
+        warn(f"Resuming {base_dir}, but these settings have changed: {', '.join(changed)}.")
+
+
+def _bindings(config: str) -> set[str]:
+    lines = (line for line in config.splitlines() if " = " in line and not line.startswith("#"))
+    return {line for line in lines if not _FREE_TO_CHANGE.search(line)}

@@ -1,0 +1,276 @@
+"""Dopamine's runner, with its training phase turned into updates on fixed data."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import filelock
+import gin
+
+from offline_replay.adapters import compat
+from offline_replay.adapters.agent_hooks import build_offline, memory_of
+from offline_replay.adapters.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.wrapped_buffer import Offline
+from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.formats.discovery import Paths
+from offline_replay.formats.file_choice import Names
+from offline_replay.progress import progress_bar
+from offline_replay.sampling.queries import Dataset
+from offline_replay.training import checkpoints, environments, run_data
+from offline_replay.training.building import bound, create_agent, create_environment, describe
+from offline_replay.training.files import write_atomically
+from offline_replay.training.playing import require_play_settings, score_games
+from offline_replay.training.results import Iteration, Results, write_results
+from offline_replay.training.resuming import require_same_run
+from offline_replay.training.summaries import write_scalars
+
+compat.repair()
+
+from dopamine.discrete_domains import run_experiment  # noqa: E402
+from dopamine.metrics.statistics_instance import StatisticsInstance  # noqa: E402
+
+
+@gin.configurable(module="offline_replay", denylist=["base_dir"])
+class FixedReplayRunner(run_experiment.Runner):
+    """Trains on replay logs, evaluates in the emulator, and resumes from its last checkpoint.
+
+    Where a parameter that Dopamine's Runner also has is left None, Runner's binding or default
+    applies. docs/training.md describes the rest.
+    """
+
+    def __init__(
+        self,
+        base_dir: str | os.PathLike[str],
+        create_agent_fn: Any = None,
+        create_environment_fn: Any = None,
+        *,
+        agent: Any = None,
+        replay_dir: Paths | Dataset | None = None,
+        suffixes: Names = None,
+        skip_bad: bool = False,
+        game: str | None = None,
+        rom: str | None = None,
+        seed: int | None = None,
+        label: str | None = None,
+        init_checkpoint_dir: str | None = None,
+        num_iterations: int | None = None,
+        training_steps: int | None = None,
+        evaluation_steps: int | None = None,
+        evaluation_episodes: int | None = None,
+        max_steps_per_episode: int | None = None,
+        keep_checkpoints: int | None = 2,
+        show_progress: bool = True,
+    ) -> None:
+        if "://" in str(base_dir):
+            raise UsageError(f"base_dir must be a local folder, not {base_dir}.")
+        self._folder = Path(base_dir).expanduser().absolute()
+        self._seed = (bound("JaxDQNAgent", "seed") or 0) if seed is None else seed
+        require_play_settings(None, self._seed)
+        schedule = _checked_schedule(
+            num_iterations=num_iterations,
+            training_steps=training_steps,
+            evaluation_steps=evaluation_steps,
+            max_steps_per_episode=max_steps_per_episode,
+        )
+        if keep_checkpoints is not None:
+            require_positive(keep_checkpoints=keep_checkpoints)
+        if evaluation_episodes is not None:
+            _require_count("evaluation_episodes", evaluation_episodes)
+        self._keep, self._show_progress = keep_checkpoints, show_progress
+        self._episodes, self._init_checkpoint_dir = evaluation_episodes, init_checkpoint_dir
+        self._rom = rom and str(Path(rom).expanduser().absolute())
+
+        source = replay_dir
+        for buffer in (
+            "WrappedFixedReplayBuffer",
+            "PrioritizedFixedReplayBuffer",
+            "FixedReplayBuffer",
+        ):
+            source = bound(buffer, "data_dir") if source is None else source
+        game = game or bound("create_atari_environment", "game_name")
+        self._task, data = run_data.find_data(self._folder, source, game)
+        data |= {"suffixes": suffixes} if suffixes is not None else {}
+        data |= {"skip_bad": True} if skip_bad else {}
+        environment = create_environment(self._task, self._rom, create_environment_fn)
+        if environment is None:
+            steps = schedule.get("evaluation_steps", bound("Runner", "evaluation_steps"))
+            evaluates = 0 not in (steps, evaluation_episodes)
+            environment = run_data.stand_in_environment(data, evaluates)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self._folder / ".train.lock", thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            remedy = "Wait for it, or choose another --base_dir"
+            raise DatasetError(self._folder, "another run is training here", remedy) from None
+
+        def check(memory: FixedReplayBuffer) -> None:
+            run_data.require_fit(memory.dataset, environment, self._task)
+            run_data.warn_of_another_rom(memory.dataset, self._task, self._rom)
+
+        def build(sess: Any, environment: Any, summary_writer: Any) -> Any:
+            offline = Offline(self._seed, data, check=check)
+            return build_offline(
+                offline, lambda: create_agent(environment, summary_writer, agent, create_agent_fn)
+            )
+
+        try:
+            super().__init__(
+                str(self._folder), build, lambda: environment, use_legacy_logger=False, **schedule
+            )
+            self._label = label or describe(self._agent)
+            self._save_what_is_used()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def _initialize_checkpointer_and_maybe_resume(self, checkpoint_file_prefix: str) -> None:
+        self._memory = memory_of(self._agent)
+        shape, dtype = self._memory.dataset.columns["observation"]
+        self._setup = checkpoints.Setup(
+            agent=describe(self._agent),
+            task=self._task,
+            rom=self._rom,
+            seed=self._seed,
+            data=self._memory.dataset.fingerprint(),
+            num_actions=int(self._agent.num_actions),
+            observation_shape=shape,
+            observation_dtype=dtype.name,
+            max_steps_per_episode=self._max_steps_per_episode,
+            gin_config=gin.config_str(max_line_length=1000),
+        )
+        self._iterations: list[Iteration] = []
+        if checkpoints.saved_iterations(self._folder):
+            last = checkpoints.find_checkpoint(self._folder)
+            require_same_run(self._folder, last.setup, self._setup)
+            checkpoints.resume_agent(self._agent, last)
+            self._iterations = last.iterations
+        elif self._init_checkpoint_dir is not None:
+            checkpoints.start_from(self._agent, Path(self._init_checkpoint_dir).expanduser())
+        self._start_iteration = len(self._iterations)
+
+    def _save_what_is_used(self) -> None:
+        data = {"format": "offline_replay.data", "version": 1, **self._memory.dataset.describe()}
+        write_atomically(self._folder / "data.json", json.dumps(data, indent=1))
+        write_atomically(self._folder / "config.gin", gin.operative_config_str())
+        write_results(self._folder, self.results)
+
+    @property
+    def results(self) -> Results:
+        game = self._task and self._task.name
+        return Results(game, self._label, self._seed, self._num_iterations, list(self._iterations))
+
+    def run_experiment(self) -> Results:
+        try:
+            if self._start_iteration:
+                self._say(f"{self._start_iteration} of {self._num_iterations} iterations are done")
+            for number in range(self._start_iteration, self._num_iterations):
+                self._iterations.append(self._run_one_iteration(number))
+                self._publish(self._iterations[-1])
+                checkpoints.write_checkpoint(
+                    self._folder, self._agent, self._setup, self._iterations, self._keep
+                )
+                write_results(self._folder, self.results)
+                self._start_iteration = number + 1
+        finally:
+            self._collector_dispatcher.close()
+            self._lock.release()
+        return self.results
+
+    def _run_one_iteration(self, iteration: int) -> Iteration:
+        started, waited = time.perf_counter(), self._memory.seconds_sampling
+        updates = self._train(iteration)
+        loss = getattr(self._agent, "take_mean_loss", lambda: None)()
+        trained = time.perf_counter()
+        if loss is not None and not math.isfinite(loss):
+            warn(f"The loss of iteration {iteration} is {loss}. Try a lower learning rate.")
+            loss = None
+        return Iteration(
+            iteration=iteration,
+            updates=updates + (self._iterations[-1].updates if self._iterations else 0),
+            eval_returns=self._evaluate(iteration),
+            train_seconds=trained - started,
+            data_wait_seconds=self._memory.seconds_sampling - waited,
+            eval_seconds=time.perf_counter() - trained,
+            loss=loss,
+        )
+
+    def _train(self, iteration: int) -> int:
+        """Returns the number of updates."""
+        agent, waited = self._agent, self._memory.seconds_sampling
+        agent.eval_mode = False
+        first = agent.training_steps
+        title = f"Iteration {iteration + 1}/{self._num_iterations}"
+        with progress_bar(title, self._training_steps, "step", self._show_progress) as bar:
+            for _ in range(self._training_steps):
+                agent._train_step()
+                bar.update()
+        period = agent.update_period
+        due = math.ceil((first + self._training_steps) / period) - math.ceil(first / period)
+        if due and self._memory.seconds_sampling == waited:
+            raise UsageError(
+                f"{type(agent).__name__} made no update in {self._training_steps} training steps: "
+                "its _train_step never sampled the replay buffer."
+            )
+        return int(due * getattr(agent, "_num_updates_per_train_step", 1))
+
+    def _evaluate(self, iteration: int) -> list[float]:
+        if self._evaluation_steps == 0 or self._episodes == 0:
+            return []
+        self._agent.eval_mode = True
+        environments.seed_environment(self._environment, self._seed, iteration, 1)
+        if hasattr(self._agent, "seed_actions"):
+            self._agent.seed_actions(self._seed, iteration)
+        return score_games(
+            self._environment,
+            self._agent,
+            episodes=self._episodes,
+            steps=self._evaluation_steps,
+            max_steps=self._max_steps_per_episode or 27_000,
+            show_progress=self._show_progress,
+        )
+
+    def _publish(self, done: Iteration) -> None:
+        """Writes TensorBoard's scalars under Dopamine's names, and a line for the user."""
+        scalars = {
+            "Train/AverageStepsPerSecond": self._training_steps / done.train_seconds,
+            "Train/Loss": done.loss,
+            "Eval/NumEpisodes": len(done.eval_returns),
+            "Eval/AverageReturns": done.mean_return,
+        }
+        known = {name: value for name, value in scalars.items() if value is not None}
+        write_scalars(self._summary_writer, known, done.iteration)
+        self._collector_dispatcher.write(
+            [StatisticsInstance(name, value, done.iteration) for name, value in known.items()],
+            collector_allowlist=("console", "pickle"),
+        )
+        self._collector_dispatcher.flush()
+        line = f"Iteration {done.iteration + 1}/{self._num_iterations}: {done.updates:,} updates"
+        if done.eval_returns:
+            line += f", mean score {done.mean_return:.2f} in {len(done.eval_returns)} episodes"
+        self._say(line)
+
+    def _say(self, line: str) -> None:
+        if self._show_progress:
+            print(line, flush=True)
+
+
+def _checked_schedule(**given: int | None) -> dict[str, int]:
+    """Those of `given` that override Runner's, once the values that will apply are checked."""
+    for name, own in given.items():
+        value = bound("Runner", name) if own is None else own
+        if value is not None:
+            _require_count(name, value)
+        if value == 0 and name in ("num_iterations", "training_steps"):
+            raise UsageError(f"With {name} = 0 the run would make no update. Use at least 1.")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 0:
+        raise UsageError(f"{name} must be a whole number of at least 0, not {value!r}.")
