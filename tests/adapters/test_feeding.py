@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from offline_replay import open_dataset, tf_dataset
+from tests.stock_logs import Plan, write
+
+# In a process of its own, because forking hangs once JAX has run.
+TORCH_SCRIPT = """
+import sys
+import numpy as np
+import torch
+from offline_replay import TorchDataset, open_dataset
+
+if __name__ == "__main__":
+    folder, method, storage = sys.argv[1:]
+    source = open_dataset(folder, storage=storage).transitions(threads=2)
+    expected = list(source.batches(8, epochs=2, seed=1, rank=1, world_size=2))
+    dataset = TorchDataset(source, 8, seed=1, rank=1, world_size=2)
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=2, multiprocessing_context=method,
+        persistent_workers=True, timeout=120,
+    )
+    seen = list(loader)
+    half = len(seen)
+    indices = torch.cat([batch.indices for batch in seen]).tolist()
+    assert len(set(indices)) == len(indices) == len(source) // 2
+    dataset.set_epoch(1, start=2)
+    seen += list(loader)
+    for batch, twin in zip(seen, expected[:half] + expected[half + 2 :], strict=True):
+        assert batch._fields == twin._fields and isinstance(batch.state, torch.Tensor)
+        assert all(np.array_equal(a.numpy(), b) for a, b in zip(batch, twin))
+"""
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    write(Plan(((25, "terminal"),) * 4, 200), folder)
+    return folder
+
+
+@pytest.mark.parametrize(("method", "storage"), [("fork", "packed"), ("spawn", "memory")])
+def test_dataloader_workers_give_each_batch_once_and_in_order(logs, tmp_path, method, storage):
+    script = tmp_path / "load.py"
+    script.write_text(TORCH_SCRIPT)
+    subprocess.run([sys.executable, script, logs, method, storage], check=True)
+
+
+def test_tf_data_gives_the_iterators_batches_from_any_position(logs):
+    windows = open_dataset(logs).sequences(5)
+    expected = list(windows.batches(16, epochs=2, seed=2))
+    found = list(tf_dataset(windows, 16, epochs=2, seed=2, start=3).as_numpy_iterator())
+    for batch, twin in zip(found, expected[3:], strict=True):
+        assert all(map(np.array_equal, batch, twin))
+    endless = tf_dataset(windows, 16, drop_last=True)
+    assert endless.element_spec.observations.shape == (16, 5, 3, 2, 4)
+    assert len(list(endless.take(20))) == 20

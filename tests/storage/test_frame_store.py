@@ -1,0 +1,91 @@
+import gzip
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offline_replay import ReplayWriter
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import read_header
+from offline_replay.storage import cache, packing
+from offline_replay.storage.frame_store import FrameStore
+from offline_replay.storage.frames import open_frames
+
+
+def stored(path, array, storage="packed"):
+    with gzip.open(path, "wb", compresslevel=6) as file:
+        np.save(file, array)
+    source = Location.parse(path)
+    return open_frames(source, read_header(source), storage)
+
+
+@settings(max_examples=60)
+@given(
+    shape=st.sampled_from([(), (1,), (7,), (33, 31), (48, 48)]),
+    dtype=st.sampled_from(["u1", "i2", "f4", "f8", ">f4", "?"]),
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    index_shape=st.tuples(st.integers(0, 9), st.integers(1, 3), st.integers(1, 6)),
+    options=st.tuples(st.booleans(), st.booleans(), st.integers(1, 3)),
+    seed=st.integers(0, 99),
+)
+def test_stacks_equal_numpys(tmp_path_factory, shape, dtype, lengths, index_shape, options, seed):
+    rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("frames")
+    arrays = [(rng.integers(0, 3, (n, *shape)) * 85).astype(dtype) for n in lengths]
+    files = [
+        stored(folder / f"{n}.gz", a, rng.choice(["packed", "memory"]))
+        for n, a in enumerate(arrays)
+    ]
+    store = FrameStore(files, np.cumsum([0, *lengths]))
+    indices = rng.integers(-1, sum(lengths), index_shape)
+    channels_first, stacks_first, _ = options
+
+    naive = np.concatenate([*arrays, np.zeros((1, *shape), dtype)])[indices]
+    naive = naive if channels_first else np.moveaxis(naive, 2, -1)
+    naive = naive.swapaxes(0, 1) if stacks_first else naive
+    ours = store.stacks(indices, *options)
+    assert ours.flags.c_contiguous
+    np.testing.assert_array_equal(ours, naive, strict=True)
+
+
+def test_frames_that_only_resemble_their_neighbours_get_larger_blocks(tmp_path, monkeypatch):
+    """A dictionary cannot learn a scene that keeps changing, so each block pays for it afresh."""
+    monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 20)
+    rng = np.random.default_rng(0)
+    frames = np.repeat(rng.integers(0, 256, (150, 40, 40), np.uint8), 32, axis=0)
+    frames[:, 0, 0] = np.arange(len(frames)) % 251
+    frames[[0, 77, -1]] = 0
+    file = stored(tmp_path / "frames.gz", frames)
+    assert np.array_equal(FrameStore([file], np.array([0])).read(np.arange(len(frames))), frames)
+    packed = cache.open_current(file.source)
+    assert packed.description.block_rows > 4
+    assert packed.path.stat().st_size <= 1.25 * (tmp_path / "frames.gz").stat().st_size
+    assert np.flatnonzero(packed.blanks()).tolist() == [0, 77, len(frames) - 1]
+
+
+def test_packing_happens_once(tmp_path, cache_dir, monkeypatch):
+    file = stored(tmp_path / "frames.gz", np.ones((9, 4), np.uint8))
+    first = cache.ensure_packed(file.source)
+    monkeypatch.setattr(cache, "write_packed", lambda *_: pytest.fail("packed twice"))
+    assert cache.ensure_packed(file.source).version_on_disk == first.version_on_disk
+    assert first.path.parent == cache_dir and list(tmp_path.iterdir()) == [tmp_path / "frames.gz"]
+
+
+def test_more_files_than_may_be_open_at_once(tmp_path):
+    with ReplayWriter(tmp_path / "logs", rows_per_suffix=10) as writer:
+        for step in range(8 * 120):
+            writer.add(np.full(2, step + 1.0), 0, 0.0, step % 8 == 7)
+    script = """
+import sys, offline_replay
+dataset = offline_replay.open_dataset(sys.argv[1])
+assert len(dataset.checkpoints) == 120
+assert dataset.states()[:].state[:, 0, -1].tolist() == list(range(1, 961))
+"""
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "logs"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)),
+        check=True,
+    )
