@@ -38,8 +38,8 @@ def register_reader() -> None:
     """Lets any gin file include a shipped one."""
     readers = gin.config._FILE_READERS
     # It goes first, because gin's own readers log errors or fail on names that they lack.
-    if all(reader is not _read for reader, _ in readers):
-        readers.insert(0, (_read, lambda name: find_gin_file(name) is not None))
+    if all(reader is not open_gin_file for reader, _ in readers):
+        readers.insert(0, (open_gin_file, lambda name: find_gin_file(name) is not None))
 
 
 def require_gin_files(files: Sequence[str]) -> None:
@@ -89,7 +89,7 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _read(name: str) -> Iterator[TextIO]:
+def open_gin_file(name: str) -> Iterator[TextIO]:
     path = find_gin_file(name) or Path(name)
     _being_read.append(path)
     try:

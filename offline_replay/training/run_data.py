@@ -33,7 +33,7 @@ def find_data(
     else:
         given = [source] if isinstance(source, str | os.PathLike) else list(source)
         found = find_checkpoints(given)
-    _require_apart(base_dir, found, given)
+    require_apart(base_dir, found, given)
     task, files = _choose_task(found, game)
     if len(files) == len(found):
         return task, {"data_dir": given or source}
@@ -86,7 +86,7 @@ def _has_full_action_set(files: CheckpointFiles) -> bool | None:
     return metadata.full_action_set if metadata else files.layout is Layout.SHARDS
 
 
-def _require_apart(base_dir: Path, files: Sequence[CheckpointFiles], given: Sequence[Any]) -> None:
+def require_apart(base_dir: Path, files: Sequence[CheckpointFiles], given: Sequence[Any]) -> None:
     """A run must never write in a dataset's folder, whether or not it reads that dataset."""
     folders = {Path(entry.folder.path) for entry in files if entry.folder.is_local}
     folders |= {
