@@ -19,15 +19,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
     add("--workers", type=int, help="checkpoints at a time (default: one a core)")
+    add("--scheduler", metavar="ADDRESS", help="pack on the workers of this Dask scheduler")
 
 
 def run(args: argparse.Namespace) -> None:
+    from offline_replay.cluster import refuse_both, run_on_cluster
     from offline_replay.dataset.prepacking import pack_checkpoint, sound_ones
     from offline_replay.storage.all_cores import run_on_all_cores
+    from offline_replay.storage.cache import cache_folder
 
+    refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args, args.skip_bad)
     pack = functools.partial(pack_checkpoint, skip_bad=args.skip_bad)
-    results = run_on_all_cores(pack, found, "Packing", args.workers)
+    if args.scheduler is None:
+        results = run_on_all_cores(pack, found, "Packing", args.workers)
+    else:
+        cache = cache_folder()
+        results = run_on_cluster(pack, found, "Packing", args.scheduler, cache, output=cache)
     _print_sizes(sound_ones(found, results))
 
 

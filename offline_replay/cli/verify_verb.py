@@ -10,15 +10,24 @@ from offline_replay.cli.dataset_flags import add_dataset_flags, chosen_checkpoin
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset_flags(parser)
-    parser.add_argument("--workers", type=int, help="checkpoints at a time (default: one a core)")
+    add = parser.add_argument
+    add("--workers", type=int, help="checkpoints at a time (default: one a core)")
+    add("--scheduler", metavar="ADDRESS", help="verify on the workers of this Dask scheduler")
 
 
 def run(args: argparse.Namespace) -> int:
+    from offline_replay.cluster import refuse_both, run_on_cluster
     from offline_replay.dataset.verifying import all_problems, verify_checkpoint
     from offline_replay.storage.all_cores import run_on_all_cores
+    from offline_replay.storage.cache import cache_folder
 
+    refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args)
-    verdicts = run_on_all_cores(verify_checkpoint, found, "Verifying", args.workers)
+    if args.scheduler is None:
+        verdicts = run_on_all_cores(verify_checkpoint, found, "Verifying", args.workers)
+    else:
+        cache = cache_folder()
+        verdicts = run_on_cluster(verify_checkpoint, found, "Verifying", args.scheduler, cache)
     problems = all_problems(verdicts)
     for problem in problems:
         print(problem)
