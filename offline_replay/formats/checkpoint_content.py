@@ -11,10 +11,10 @@ import numpy as np
 
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.discovery import read_metadata
-from offline_replay.formats.index_set import read_index_set
+from offline_replay.formats.index_set import MAX_INDICES, read_index_set
 from offline_replay.formats.layouts import CORE_COLUMNS, CheckpointFiles
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import Array, Header, read_array, read_header
+from offline_replay.formats.npy import Array, Header, read_array, read_header, read_small_array
 
 ONE_SOURCE = "Copy all files of this suffix again from one source"
 
@@ -76,7 +76,7 @@ def read_add_count(files: CheckpointFiles) -> int | None:
     location = files.records.get("add_count")
     if location is None:
         return None
-    count = read_array(location)
+    count = read_small_array(location)
     if count.size != 1 or count.dtype.kind not in "iu" or not 0 <= count.item() < 1 << 62:
         found = count.item() if count.size == 1 else f"an array of shape {count.shape}"
         raise DatasetError(location, f"add_count is {found}, which is impossible", COPY_AGAIN)
@@ -102,7 +102,7 @@ def _episode_ends(files: CheckpointFiles, rows: int) -> set[int] | None:
     location = files.records.get("episode_end_indices")
     if location is None:
         return None
-    ends = read_index_set(location)
+    ends = read_index_set(location, rows or MAX_INDICES)
     if rows and ends and not 0 <= min(ends) <= max(ends) < rows:
         raise DatasetError(location, f"it names rows outside the checkpoint's {rows:,}", COPY_AGAIN)
     return ends
@@ -113,7 +113,7 @@ def _writer_stack_size(files: CheckpointFiles, add_count: int | None, rows: int)
     location = files.records.get("invalid_range")
     if location is None:
         return None
-    slots = read_array(location)
+    slots = read_small_array(location)
     if not rows or (add_count == 0 and not slots.any()):  # Dopamine's zeros before the first add
         return None
     is_range = slots.ndim == 1 and len(slots) > 0 and 0 <= slots.min() <= slots.max() < rows

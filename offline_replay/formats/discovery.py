@@ -8,19 +8,21 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
+from offline_replay.errors import COPY_AGAIN, DatasetError, MissingFileError, UsageError, warn
 from offline_replay.formats.byte_stream import read_whole
 from offline_replay.formats.file_choice import Names, choose
 from offline_replay.formats.games import find_game, name_key
 from offline_replay.formats.layouts import CheckpointFiles, group_files, suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import MAX_BYTES, Metadata, parse_metadata
+from offline_replay.resources import require_memory
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
 _LOG_FOLDERS = ("replay_logs", "checkpoints")
 _MAX_DEPTH = 4  # a download folder, its games, their runs, replay_logs
+_PARSED_GROWTH = 32  # bytes of objects for each byte of the worst JSON
 
 
 def find_checkpoints(
@@ -42,7 +44,11 @@ def find_checkpoints(
 
 def read_metadata(files: CheckpointFiles) -> Metadata | None:
     location = files.records.get("metadata")
-    return parse_metadata(read_whole(location, MAX_BYTES), location) if location else None
+    if location is None:
+        return None
+    text = read_whole(location, MAX_BYTES)
+    require_memory(_PARSED_GROWTH * len(text), location, COPY_AGAIN)
+    return parse_metadata(text, location)
 
 
 def checkpoints_in(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]:

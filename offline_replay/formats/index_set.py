@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import io
 import pickletools
-import warnings
 from typing import Any
 
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import read_whole
 from offline_replay.formats.location import Location
+from offline_replay.resources import require_memory
 
 MAX_BYTES = 64 << 20
+MAX_INDICES = 1_000_000
+
+_OPCODES_AN_INTEGER = 20  # at most, in the oldest protocol
+_BYTES_AN_OPCODE = 100
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "STRING", "BINSTRING"),
@@ -25,13 +29,14 @@ _LITERALS = {
 _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-def read_index_set(location: Location) -> set[int]:
+def read_index_set(location: Location, most: int = MAX_INDICES) -> set[int]:
+    """Time and memory are bounded by `most`, the number of integers that there can be."""
     data = read_whole(location, MAX_BYTES)
+    opcodes = _OPCODES_AN_INTEGER * (min(most, MAX_INDICES) + 10)
+    require_memory(_BYTES_AN_OPCODE * min(len(data), opcodes), location, COPY_AGAIN)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about escapes in damaged strings
-            return _Machine().run(data)
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        return _Machine().run(data, opcodes)
+    except (ValueError, TypeError, LookupError, OverflowError, Warning) as error:
         cause = f"it is not a pickled set of integers ({error!s:.100}), so it was not loaded"
         raise DatasetError(location, cause, COPY_AGAIN) from None
 
@@ -80,10 +85,15 @@ class _Machine:
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
 
-    def run(self, data: bytes) -> set[int]:
+    def run(self, data: bytes, most_opcodes: int) -> set[int]:
         stream = io.BytesIO(data)
-        for opcode, argument, _ in pickletools.genops(stream):
+        sets = 0
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             self._apply(opcode.name, argument)
+            # An empty set is one byte in the file and over two hundred in memory.
+            sets += opcode.name in ("EMPTY_SET", "REDUCE") and isinstance(self._stack[-1], set)
+            if count > most_opcodes or sets > 1:
+                raise ValueError("it holds more than the limit of one set, with one number a row")
         if len(self._stack) != 1 or not isinstance(self._stack[0], set) or stream.read(1):
             raise ValueError("it holds something other than one set")
         return self._stack[0]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import math
-import warnings
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import DatasetError
+from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import ByteStream
 from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
@@ -22,9 +22,18 @@ Array = np.ndarray[Any, Any]
 MAX_ROWS = 100_000_000
 MAX_ROW_BYTES = 16 << 20
 MAX_HEADER_BYTES = 10_000
+MAX_RECORD_BYTES = 1 << 20
 _MAX_DEFLATE_RATIO = 1040
 _MAGIC = b"\x93NUMPY"
 _CHUNK_BYTES = 4 << 20
+
+PLAIN_NUMBER = re.compile("[<>|=]?(b1|[iu][1248]|f[248])")
+_HEADER = re.compile(r"\{[^{}]*\}\s*")
+_HEADER_FIELDS = (
+    re.compile(r"""['"]descr['"] ?: ?['"]([^'"]*)['"]"""),
+    re.compile(r"""['"]fortran_order['"] ?: ?(True|False)"""),
+    re.compile(r"""['"]shape['"] ?: ?\(((?:-?[0-9]{1,30}L?, *)*(?:-?[0-9]{1,30}L?)?)\)"""),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +100,15 @@ class NpyReader(ByteStream):
             return np.ascontiguousarray(whole.reshape(header.shape[::-1]).T)
         return whole.reshape(header.shape)
 
+    def ends_as_expected(self) -> bool:
+        """Whether a local file's last bytes fit its header. Those of a multi-member gzip do not."""
+        size = self._data_offset + self.header.nbytes
+        with self.location.open() as file, self.location.explaining_failures():
+            if not self.is_gzip:
+                return file.seek(0, os.SEEK_END) == size
+            file.seek(-4, os.SEEK_END)
+            return int.from_bytes(file.read(), "little") == size % (1 << 32)
+
     def _read_into(self, rows: Array) -> None:
         if self._fortran_order:
             remedy = "Save it again from np.ascontiguousarray"
@@ -111,20 +129,23 @@ class NpyReader(ByteStream):
         length = int.from_bytes(self.read(2 if start[6] == 1 else 4), "little")
         if length > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
-        text = io.BytesIO(length.to_bytes(4, "little") + self.read(length))
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about headers that Python 2 wrote
-                return np.lib.format.read_array_header_2_0(text)
-        except Exception as error:  # the header is parsed as Python, which fails in many ways
-            raise self.damaged(f"its .npy header is corrupt ({error!s:.80})") from None
+        self._data_offset = (10 if start[6] == 1 else 12) + length
+        text = self.read(length).decode("latin1")
+        # Not NumPy's parser: it evaluates the text, and warns about the headers of Python 2.
+        kind, order, shape = (pattern.search(text) for pattern in _HEADER_FIELDS)
+        if not (kind and order and shape and _HEADER.fullmatch(text)):
+            if "'descr': [" in text:
+                raise self.damaged("it holds records, and only plain numbers are read")
+            raise self.damaged(f"its .npy header is corrupt or truncated ({text.strip()!r:.80})")
+        if not PLAIN_NUMBER.fullmatch(kind[1]):
+            held = "pickled objects" if kind[1] == "|O" else f"the type {kind[1]!r:.20}"
+            raise self.damaged(f"it holds {held}, and only plain numbers are read")
+        sizes = tuple(map(int, re.findall("-?[0-9]+", shape[1])))
+        return sizes, order[1] == "True" and len(sizes) > 1, np.dtype(kind[1])
 
     def _check_claims(self) -> None:
         header = self.header
-        if header.dtype.kind not in "biuf":
-            raise self.damaged(f"it holds {header.dtype}, and only plain numbers are read")
-        sizes_are_sane = all(type(size) is int and size > 0 for size in header.shape[1:])
-        if not sizes_are_sane or type(header.rows) is not int or header.rows < 0:
+        if header.rows < 0 or min(header.shape[1:], default=1) < 1:
             raise self.damaged(f"its header claims the impossible shape {header.shape}")
         if header.rows > MAX_ROWS or header.row_bytes > MAX_ROW_BYTES or len(header.shape) > 16:
             raise self.damaged(
@@ -144,3 +165,14 @@ def read_header(location: Location) -> Header:
 def read_array(location: Location, remedy: str = "Use a machine with more memory") -> Array:
     with NpyReader(location) as reader:
         return reader.read_all(remedy)
+
+
+def read_small_array(location: Location) -> Array:
+    """For bookkeeping, such as add_count, which is a few numbers."""
+    with NpyReader(location) as reader:
+        if reader.header.nbytes > MAX_RECORD_BYTES:
+            raise reader.damaged(
+                f"its header claims shape {reader.header.shape}, above the limit of "
+                f"{MAX_RECORD_BYTES:,} bytes for such a file"
+            )
+        return reader.read_all(COPY_AGAIN)

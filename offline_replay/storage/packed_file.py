@@ -28,7 +28,7 @@ import zstandard
 from zlib_ng import zlib_ng
 
 from offline_replay.errors import CacheError
-from offline_replay.formats.npy import Array, Header
+from offline_replay.formats.npy import MAX_ROW_BYTES, PLAIN_NUMBER, Array, Header
 from offline_replay.storage.mapping import map_file
 
 VERSION = 1
@@ -56,6 +56,22 @@ class Description:
     @property
     def header(self) -> Header:
         return Header(tuple(self.shape), np.dtype(self.dtype))
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.shape[0] // self.block_rows)
+
+    def is_possible(self) -> bool:
+        sizes = [*self.shape, self.block_rows, self.index_offset]
+        return (
+            all(type(text) is str for text in (self.source, self.source_stamp, self.dtype))
+            and all(type(number) is int for number in (*sizes, *self.dictionary, *self.blanks))
+            and (len(self.dictionary), len(self.blanks)) == (3, 3)
+            and len(self.shape) > 0
+            and min(sizes) >= 0
+            and PLAIN_NUMBER.fullmatch(self.dtype) is not None
+            and 0 < self.block_rows * self.header.row_bytes <= MAX_ROW_BYTES
+        )
 
     def write(self, file: BinaryIO) -> None:
         text = json.dumps(dataclasses.asdict(self)).encode()
@@ -113,8 +129,7 @@ class PackedFile:
 
     def _blocks(self) -> Iterator[bytes]:
         description, content = self.description, self.content.data
-        count = -(-description.header.rows // description.block_rows)
-        index = np.frombuffer(content, "<i8", count + 1, description.index_offset)
+        index = np.frombuffer(content, "<i8", description.blocks + 1, description.index_offset)
         # The system does not read ahead in the mapping, so a cold file is read plainly first.
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             while file.read(1 << 20):
@@ -144,11 +159,14 @@ class PackedFile:
             raise self.damaged("it is truncated, or its description is corrupt")
         try:
             description = Description(**json.loads(text))
-            blocks = -(-description.header.rows // description.block_rows)
-        except (ValueError, TypeError, ZeroDivisionError):
-            raise self.damaged("its description is corrupt") from None
+            is_possible = description.is_possible()
+        except (ValueError, TypeError):
+            is_possible = False
+        if not is_possible:
+            raise self.damaged("its description is corrupt")
+        blocks = description.blocks
         # Compiled code trusts that the whole index lies inside the mapping.
         index_end = description.index_offset + 8 * (blocks + 1)
-        if min(blocks, description.index_offset) < 0 or index_end != end - length:
+        if index_end != end - length:
             raise self.damaged("its size does not match its description")
         return description
