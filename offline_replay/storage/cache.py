@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -99,7 +101,7 @@ def _pack(
     path = packed_path(source)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(LOCK)):
+        with _alone_with(path, on_progress):
             current = open_current(source)  # another process may have packed it meanwhile
             if current and not (replacing and current.version_on_disk == replacing.version_on_disk):
                 return current
@@ -113,8 +115,28 @@ def _pack(
     return packed
 
 
+@contextlib.contextmanager
+def _alone_with(path: Path, on_progress: OnProgress | None) -> Iterator[None]:
+    lock = filelock.FileLock(path.with_suffix(LOCK))
+    with progress_bar("Waiting for another packer", None, "s", show=not on_progress) as bar:
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=1)
+            except filelock.Timeout:
+                bar.update()
+                if on_progress:
+                    on_progress(0)  # so that Ctrl-C reaches a waiting thread
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
-    partial = path.with_suffix(PARTIAL)  # one name, so a killed packer's leftover is reused
+    for leftover in path.parent.glob(f"{path.stem}.*{PARTIAL}"):  # of a packer that was killed
+        leftover.unlink(missing_ok=True)
+    # A name of its own, so that two packers never share a file even where locks do not work.
+    partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
             write_packed(source, file, on_progress)
