@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -21,3 +23,9 @@ def chosen_checkpoints(args: argparse.Namespace, skip_bad: bool = False) -> list
     from offline_replay.formats.discovery import find_checkpoints
 
     return find_checkpoints(args.path, args.games, args.runs, args.suffixes, skip_bad)
+
+
+def require_outside_data(target: Path, found: Iterable[CheckpointFiles]) -> None:
+    from offline_replay.formats.publishing import require_outside
+
+    require_outside(target, {Path(files.folder.path) for files in found if files.folder.is_local})

@@ -47,6 +47,15 @@ def minimal_actions(game: str) -> tuple[int, ...]:
     return tuple(int(action.value) for action in emulator.getMinimalActionSet())
 
 
+def action_names(game: str | None, full_action_set: bool) -> tuple[str, ...]:
+    """What each action number means. Empty where the game is not one of ALE's."""
+    if game is None or find_game(game) is None:
+        return ()
+    if full_action_set:
+        return FULL_ACTION_NAMES
+    return tuple(FULL_ACTION_NAMES[action] for action in minimal_actions(game))
+
+
 @functools.cache
 def _rom_ids() -> dict[str, str]:
     # Read from ALE's list of ROMs, because importing ale_py would slow every open_dataset.

@@ -1,0 +1,35 @@
+"""offline-replay play"""
+
+from __future__ import annotations
+
+import argparse
+
+from offline_replay.cli.columns import counted
+from offline_replay.cli.dataset_flags import add_dataset_flags, require_outside_data
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_flags(parser)
+    add, which = parser.add_argument, parser.add_mutually_exclusive_group()
+    add("-o", "--output", default="episode.gif", help="an .mp4 or .gif (default: %(default)s)")
+    which.add_argument("--episode", type=int, help="from 0 (default: the first complete one)")
+    which.add_argument("--best", action="store_true", help="the one with the highest return")
+    add("--fps", type=float, default=15, help="steps a second (default: 15, Atari's real speed)")
+    add("--max_steps", type=int, help="stop after this many (default: the whole episode)")
+    add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
+
+
+def run(args: argparse.Namespace) -> None:
+    from offline_replay.dataset.playback import choose_episode, write_episode
+    from offline_replay.formats.video import check_video_path
+    from offline_replay.sampling.queries import open_dataset
+
+    output = check_video_path(args.output)
+    dataset = open_dataset(
+        args.path, games=args.games, runs=args.runs, suffixes=args.suffixes, skip_bad=args.skip_bad
+    )
+    require_outside_data(output, (checkpoint.files for checkpoint in dataset.checkpoints))
+    number = choose_episode(dataset, args.episode, args.best)
+    episode = dataset.episodes[number]
+    steps = write_episode(episode, output, args.fps, args.max_steps)
+    print(f"Wrote {counted(steps, 'step')} of episode {number} to {output}: {episode!r}")
