@@ -84,9 +84,9 @@ def _settings_of_same_import(
     found = {}
     for suffix in sorted(publishing.finished_suffixes(folder)):
         settings = publishing.settings_of(folder, suffix)
-        if settings.get("source") != source:
+        if settings.get("source") != source or "recipe" not in settings:
             raise DatasetError(folder, f"its suffix {suffix} is other data", USE_ANOTHER_FOLDER)
-        old = settings.get("recipe", {})
+        old = settings["recipe"]
         if changed := [name for name in recipe if old.get(name) != recipe[name]]:
             cause = f"its suffix {suffix} was imported with another {' and '.join(changed)}"
             raise DatasetError(folder, cause, USE_ANOTHER_FOLDER)

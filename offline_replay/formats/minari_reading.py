@@ -120,7 +120,13 @@ def _facts(dataset: Any, metadata: dict[str, Any], path: Path) -> dict[str, Any]
 def _data_folder(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
-    for folder in (path / "data", path, root / path / "data"):
+    inside = list(path.glob("*/data"))
+    for folder in (
+        path / "data",
+        path,
+        root / path / "data",
+        *(inside if len(inside) == 1 else ()),
+    ):
         if (folder / "metadata.json").is_file():
             return folder.absolute()
     raise MissingFileError(

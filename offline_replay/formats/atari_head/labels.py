@@ -26,6 +26,7 @@ _LINES_BEFORE_HEADER = 20
 _CHARACTERS_BEFORE_GAZE = 2048
 # ALE's numbers are whole. Three zeros after a mark could be thousands, so that is not guessed.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,15})(?:[.,](?!000$)0*)?")
+_WITH_EXPONENT = re.compile(r"[+-]?[0-9](?:[.,][0-9]{1,20})?[eE]\+?0?[0-9]")
 _GROUPED_NUMBER = re.compile(r"[+-]?[0-9]{1,3}(?:[,.' \xa0\u202f][0-9]{3}){1,4}(?:[.,]0{1,2})?")
 _FIX_LINE = "Correct that line, or take the file from the archive again"
 
@@ -123,10 +124,13 @@ class _Table:
         return fields
 
     def number(self, name: str, text: str) -> float | None:
-        if match := _WHOLE_NUMBER.fullmatch(text.replace("\N{MINUS SIGN}", "-")):
+        text = text.replace("\N{MINUS SIGN}", "-")
+        if match := _WHOLE_NUMBER.fullmatch(text):
             return float(match[1])
+        if _WITH_EXPONENT.fullmatch(text) and (value := float(text.replace(",", "."))).is_integer():
+            return value
         if text.lower() not in _NULLS:
-            self.fail(f"{name} {text[:40]!r} is not null or a whole number in plain digits")
+            self.fail(f"{name} {text[:40]!r} is not null or a plain whole number")
         return None
 
     def score(self, text: str) -> float | None:

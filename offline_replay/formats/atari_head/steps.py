@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from offline_replay.formats.atari_head.labels import Labels
 
+_OPENING_FRAMES = 16  # The first frame of a resumed game can still show the reset screen.
+
 
 @dataclasses.dataclass(frozen=True)
 class PlannedEpisode:
@@ -39,7 +41,7 @@ def plan_episodes(
     starts, placed = _episode_starts(labels.episode_ids)
     usable = has_image & placed & ~np.isnan(labels.actions)
     earned = np.concatenate([[0.0], np.nancumsum(labels.rewards)])
-    starts_a_game = _starts_a_game(labels, earned)
+    starts_a_game = _starts_a_game(labels, earned, [*starts, len(labels)][1])
     for start, stop in itertools.pairwise([*starts, len(labels)]):
         for phase in range(min(frame_skip, stop - start) if all_phases else 1):
             grid = np.arange(start + phase, stop, frame_skip)
@@ -71,9 +73,9 @@ def _episode_starts(ids: NDArray[np.float64]) -> tuple[list[int], NDArray[np.boo
     return [0, *known[changes + 1].tolist()], placed
 
 
-def _starts_a_game(labels: Labels, earned: NDArray[np.float64]) -> bool:
+def _starts_a_game(labels: Labels, earned: NDArray[np.float64], first_end: int) -> bool:
     """False for a trial that goes on from a saved game, as a score it has not earned shows."""
-    scored = np.flatnonzero(~np.isnan(labels.scores))[:1]
+    scored = np.flatnonzero(~np.isnan(labels.scores[:first_end]))[:_OPENING_FRAMES]
     return labels.first_frame <= 1 and all(
         labels.scores[frame] in (0, earned[frame], earned[frame + 1]) for frame in scored
     )

@@ -1,0 +1,42 @@
+"""offline-replay export PATH... OUT_DIR"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from offline_replay.cli.selection_flags import add_selection_flags, open_selection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_selection_flags(parser)
+    parser.add_argument("out_dir", help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        choices=("dopamine", "shards", "minari"),
+        help="default: dopamine, or shards if --shards is given",
+    )
+    parser.add_argument("--shards", type=int, help="how many shards for each game (default: 1)")
+    parser.add_argument(
+        "--rows_per_suffix", type=int, help="refill suffixes from 0, and do not keep their numbers"
+    )
+    parser.add_argument("--stack_size", type=int, help="pad for this stack (default: the source's)")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+
+
+def run(args: argparse.Namespace) -> None:
+    from offline_replay.dataset.export import export
+    from offline_replay.formats.publishing import local_folder, require_outside
+
+    require_outside(local_folder(args.out_dir), [Path(path).expanduser() for path in args.path])
+    dataset = open_selection(args)
+    folder = export(
+        dataset,
+        args.out_dir,
+        args.format or ("dopamine" if args.shards is None else "shards"),
+        shards=args.shards,
+        rows_per_suffix=args.rows_per_suffix,
+        stack_size=args.stack_size,
+        overwrite=args.overwrite,
+    )
+    print(f"{folder}: steps {len(dataset):,}, episodes {len(dataset.episodes):,}")

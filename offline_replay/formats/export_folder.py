@@ -1,0 +1,93 @@
+"""An export's folder: built out of sight, moved into place whole, and replaced only if ours."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from offline_replay.errors import DatasetError
+
+_MANIFEST = "export.json"
+_FORMAT = "offline_replay.export"
+_VERSION = 1
+_ANOTHER = "Export to a new folder"
+
+
+@contextlib.contextmanager
+def staged(target: Path, overwrite: bool, description: Mapping[str, Any]) -> Iterator[Path]:
+    """A hidden folder beside `target`, which becomes `target` if the block ends well."""
+    target = target.resolve()
+    _require_replaceable(target, overwrite)
+    work = target.with_name(f".{target.name}.exporting")
+    new, old = work / "new", work / "old"
+    work.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(work / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise DatasetError(target, "another export is writing it", "Wait for that one") from None
+    try:
+        _restore(old, target)  # These three undo a killed export.
+        shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(new, ignore_errors=True)
+        _require_replaceable(target, overwrite)
+        new.mkdir()
+        yield new
+        manifest = {"format": _FORMAT, "version": _VERSION, **description, "files": _files(new)}
+        (new / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        _require_replaceable(target, overwrite)
+        if target.exists():
+            target.rename(old)
+        new.rename(target)
+    finally:
+        _restore(old, target)
+        shutil.rmtree(work, ignore_errors=True)
+        lock.release()
+
+
+def _restore(old: Path, target: Path) -> None:
+    if old.exists() and not target.exists():
+        old.rename(target)
+
+
+def _require_replaceable(target: Path, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+        cause = "it is a mount point or the current folder, so it cannot be swapped"
+        raise DatasetError(target, cause, "Name a new folder inside it")
+    if not any(target.iterdir()):
+        return
+    if not overwrite:
+        raise DatasetError(target, "it is not empty", f"{_ANOTHER}, or ask to overwrite")
+    if others := sorted({*_files(target)} - {_MANIFEST, ".DS_Store", *_exported_files(target)}):
+        cause = f"it holds {others[0]}, which no export wrote, so it is not overwritten"
+        raise DatasetError(target, cause, f"{_ANOTHER}, or remove this one yourself")
+
+
+def _exported_files(folder: Path) -> list[str]:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        ours, version, files = manifest["format"] == _FORMAT, manifest["version"], manifest["files"]
+    except FileNotFoundError:
+        return []
+    except (ValueError, KeyError, TypeError):
+        ours = False
+    if not ours or not isinstance(files, list):
+        raise DatasetError(folder / _MANIFEST, "no export wrote it", _ANOTHER)
+    if version != _VERSION:
+        cause = f"it has format version {version!r}, and this release reads version {_VERSION}"
+        raise DatasetError(folder / _MANIFEST, cause, "Upgrade offline_replay")
+    return [str(name) for name in files]
+
+
+def _files(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
