@@ -63,7 +63,7 @@ def import_rlds(
         imports.earlier_work(folder, SOURCE, recipe) as earlier,
         SuffixSet(path, folder, stack_size, game=recipe["game"], settings=settings) as suffixes,
     ):
-        written = {}
+        written: dict[int, dict[str, Any]] = {}
         for split in chosen:
             done = {n: kept for n, kept in earlier.items() if kept.get("split") == split}
             if not reader.has_checkpoints:

@@ -42,6 +42,11 @@ class Recipe:
     frame_processor: FrameProcessor
     reward_processor: RewardProcessor
 
+    @property
+    def rewards_clipped(self) -> bool | None:
+        known = self.reward_processor in (clipped, float)
+        return self.reward_processor is clipped if known else None
+
     def describe(self) -> dict[str, Any]:
         """What decides the output. A processor is known by what it makes of a fixed input."""
         noise = hashlib.shake_128(b"frames").digest(2 * 210 * 160 * 3)
@@ -113,7 +118,7 @@ class Converter:
             first_suffix=suffix,
             game=recipe.game,
             num_actions=len(minimal_actions(recipe.game)),
-            rewards_clipped={clipped: True, float: False}.get(recipe.reward_processor),
+            rewards_clipped=recipe.rewards_clipped,
             settings=settings,
         )
 

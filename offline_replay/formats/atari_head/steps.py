@@ -46,7 +46,7 @@ def plan_episodes(
         for phase in range(min(frame_skip, stop - start) if all_phases else 1):
             grid = np.arange(start + phase, stop, frame_skip)
             kept = np.flatnonzero(usable[grid])
-            gaps = [] if bridge_gaps else np.flatnonzero(np.diff(kept) > 1) + 1
+            gaps = np.flatnonzero((np.diff(kept) > 1) & (not bridge_gaps)) + 1
             for piece in np.split(kept, gaps) if len(kept) else []:
                 frames = grid[piece]
                 to_the_end = bridge_gaps or piece[-1] == len(grid) - 1
