@@ -6,7 +6,8 @@ from setuptools import find_packages, setup
 
 EXTRAS = {
     "torch": ["torch>=2.1"],
-    "minari": ["minari[hdf5,create]>=0.5.4"],  # can store frames without JPEG
+    # From 0.5.4 it can store frames without JPEG. That release needs Python 3.11.
+    "minari": ["minari[hdf5,create]>=0.5.4; python_version >= '3.11'"],
     "rlds": ["tensorflow-datasets>=4.9", "importlib-resources"],  # TFDS needs it, undeclared
     "dask": ["dask[distributed]>=2024.1"],
     "video": ["imageio-ffmpeg>=0.5"],
