@@ -30,8 +30,8 @@ VERBS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = [_with_underscores(word) for word in (sys.argv[1:] if argv is None else argv)]
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    words = [_with_underscores(word) for word in argv]
     parser = argparse.ArgumentParser(
         prog="offline-replay", description="Offline reinforcement learning on Dopamine replay logs."
     )
@@ -41,12 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [verb]:
             module = importlib.import_module(f"offline_replay.cli.{verb}_verb")
             module.add_arguments(verb_parser)
-    args = parser.parse_args(words)
+            verb_parser.set_defaults(run_verb=module.run)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with warnings.catch_warnings():
         _print_our_warnings_plainly()
         try:
-            return int(module.run(args) or 0)
+            return int(args.run_verb(args) or 0)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
