@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,5 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import offline_replay
 
-    options = {name: value for name, value in vars(args).items() if name not in ("verb", "kind")}
-    print(getattr(offline_replay, f"import_{args.kind.replace('-', '_')}")(**options))
+    importer = getattr(offline_replay, f"import_{args.kind.replace('-', '_')}")
+    names = inspect.signature(importer).parameters
+    print(importer(**{name: getattr(args, name) for name in names if name in args}))

@@ -180,6 +180,22 @@ def test_each_chosen_trial_is_a_suffix(tmp_path, files, flags, expected, capsys)
     assert f"steps {sum(length for _, length in expected)}," in capsys.readouterr().out
 
 
+def test_the_other_flags_reach_the_import(tmp_path):
+    files = trial(labels([2] * 5, [10] * 5), numbered_images(5), folder="data")
+    archive, out = write_zip(tmp_path / "data.zip", files), tmp_path / "replay_logs"
+    flags = "--game=Freeway --unclipped_rewards --all_phases --bridge_gaps --stack_size=2"
+    assert main(["import", "atari-head", str(archive), str(out), *flags.split()]) == 0
+    rewards = [episode["reward"].tolist() for episode in written_logs.episodes(out)]
+    assert rewards == [[40, 10], [40], [30], [20]]
+    kept = written_logs.metadata(out, 0)
+    recipe = kept["settings"]["recipe"]
+    assert (kept["rewards_clipped"], recipe["bridge_gaps"], recipe["stack_size"]) == (
+        False,
+        True,
+        2,
+    )
+
+
 def test_an_unpacked_folder_reads_the_same_and_is_left_alone(tmp_path):
     text, images = labels([1, 3, 4] * 3), numbered_images(9)
     folder = tmp_path / "Breakout"
