@@ -51,7 +51,9 @@ class Frames(Protocol):
 
 def open_frames(source: Location, header: Header, storage: str) -> Frames:
     check_storage(storage)
-    return PackedFrames(source, header) if storage == "packed" else MemoryFrames(source, header)
+    # Frames are read later, and must then still be those that go with the other columns.
+    kind = PackedFrames if storage == "packed" else MemoryFrames
+    return kind(source, header, stamp=source.stamp())
 
 
 def check_storage(storage: str) -> None:
@@ -60,13 +62,13 @@ def check_storage(storage: str) -> None:
 
 
 class PackedFrames:
-    def __init__(self, source: Location, header: Header) -> None:
-        self.source, self.header = source, header
+    def __init__(self, source: Location, header: Header, stamp: str | None = None) -> None:
+        self.source, self.header, self._stamp = source, header, stamp
         self.file: PackedFile | None = None
         self._placement: Placement | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedFrames, (self.source, self.header)
+        return PackedFrames, (self.source, self.header, self._stamp)
 
     def placement(self) -> Placement:
         if self._placement is None:
@@ -104,7 +106,8 @@ class PackedFrames:
 
     def _current(self) -> PackedFile:
         self.file = self.file or cache.ensure_packed(self.source)
-        if self.file.description.header != self.header:
+        packed = self.file.description
+        if packed.header != self.header or self._stamp not in (None, packed.source_stamp):
             raise _changed(self.source)
         return self.file
 
@@ -118,13 +121,15 @@ class PackedFrames:
 
 
 class MemoryFrames:
-    def __init__(self, source: Location, header: Header, array: Array | None = None) -> None:
-        self.source, self.header, self._array = source, header, array
+    def __init__(
+        self, source: Location, header: Header, array: Array | None = None, stamp: str | None = None
+    ) -> None:
+        self.source, self.header, self._array, self._stamp = source, header, array, stamp
         self._first, self._stop = 0, header.rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Other processes share the packed file, where each would copy the raw frames.
-        return PackedFrames, (self.source, self.header)
+        return PackedFrames, (self.source, self.header, self._stamp)
 
     @property
     def bytes_to_load(self) -> int:
@@ -146,14 +151,14 @@ class MemoryFrames:
     def restricted(self, first: int, stop: int) -> Frames:
         if self._array is not None:
             return self
-        part = MemoryFrames(self.source, self.header)
+        part = MemoryFrames(self.source, self.header, stamp=self._stamp)
         part._first = min(max(self._first, first), self._stop)
         part._stop = max(part._first, min(self._stop, stop))
         return part
 
     def _load(self) -> Array:
         with NpyReader(self.source) as reader:
-            if reader.header != self.header:
+            if reader.header != self.header or self._stamp not in (None, self.source.stamp()):
                 raise _changed(self.source)
             if self._stop - self._first == self.header.rows:
                 return reader.read_all(USE_PACKED)
