@@ -92,7 +92,7 @@ class _Source(io.RawIOBase):
         self._file = location.open()
         self.bytes_read = 0
         with location.explaining_failures():
-            self.start = self._unread = self._file.read(2)
+            self.start = self._unread = self._file.read(1) + self._file.read(1)  # never short
 
     def readable(self) -> bool:
         return True

@@ -6,15 +6,20 @@ import contextlib
 import dataclasses
 import os
 import posixpath
+import stat
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from offline_replay.errors import DatasetError, MissingFileError, OfflineReplayError
+from offline_replay.errors import COPY_AGAIN, DatasetError, MissingFileError, OfflineReplayError
 
 _WEB = ("http://", "https://")
 # Whatever the file system offers of these tells one version of a file from the next.
-_VERSION_KEYS = ("size", "ETag", "etag", "md5Hash", "Last-Modified", "mtime", "updated", "created")
+_VERSION_KEYS = (
+    *("size", "ETag", "etag", "md5Hash", "crc32c", "CRC", "Content-MD5", "Digest", "generation"),
+    *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"),
+)
+_SILENT_SECONDS = 60  # a web server that sends nothing for this long has failed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +28,9 @@ class Location:
 
     path: str
     fs: Any = dataclasses.field(default=None, compare=False)  # None is the local disk
+    # What fsspec takes out of a path: the host of sftp://, or the "::a.zip" after zip://.
+    host: str = ""
+    outer: str = ""
 
     @classmethod
     def parse(cls, path: str | os.PathLike[str]) -> Location:
@@ -31,15 +39,19 @@ class Location:
             return cls(os.path.abspath(os.path.expanduser(text)))
         import fsspec
 
+        first, chained, outer = (text, "", "") if text.startswith(_WEB) else text.partition("::")
         try:
-            fs, inner = fsspec.core.url_to_fs(text)
+            fs, inner = fsspec.core.url_to_fs(text, **_options(text))
+            host = urllib.parse.urlsplit(first).netloc.rpartition("@")[2]
         except Exception as error:  # each file system fails in its own way
             remedy = "Check the URL, and install the fsspec driver for its protocol"
             raise DatasetError(text, f"it cannot be opened ({error})", remedy) from error
-        return cls(inner.rstrip("/"), fs)
+        return cls(inner.rstrip("/"), fs, "" if host in inner else host, chained + outer)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+        if self.is_local:
+            return self.path
+        return str(self.fs.unstrip_protocol(self.host + self.path)) + self.outer
 
     @property
     def is_local(self) -> bool:
@@ -52,13 +64,13 @@ class Location:
 
     @property
     def parent(self) -> Location:
-        return Location((os.path if self.is_local else posixpath).dirname(self.path), self.fs)
+        return self._at((os.path if self.is_local else posixpath).dirname(self.path))
 
     def __truediv__(self, name: str) -> Location:
         if self.is_local:
             return Location(os.path.join(self.path, name))
         quoted = urllib.parse.quote(name) if self.path.startswith(_WEB) else name
-        return Location(f"{self.path}/{quoted}", self.fs)
+        return self._at(f"{self.path}/{quoted}")
 
     def identity(self) -> str:
         """The same text for every way of naming this file, symlinks included."""
@@ -69,14 +81,16 @@ class Location:
         with self.explaining_failures():
             if self.is_local:
                 with os.scandir(self.path) as entries:
-                    return {entry.name: entry.is_dir() for entry in entries}
+                    return {entry.name: _is_folder(entry) for entry in entries}
             self.fs.invalidate_cache(self.path)
-            folder = self.path + "/" if self.path.startswith(_WEB) else self.path
-            found = {
-                Location(entry["name"].rstrip("/"), self.fs): entry["type"] == "directory"
-                for entry in self.fs.ls(folder, detail=True)
-            }
-            return {child.name: is_folder for child, is_folder in found.items() if child != self}
+            on_web = self.path.startswith(_WEB)
+            found = {}
+            for entry in self.fs.ls(self.path + "/" * on_web, detail=True):
+                child = self._at(entry["name"].rstrip("/").replace("/./", "/"))
+                # A web page also links to other folders, and to itself in another order.
+                if child != self and not (on_web and (child.parent != self or "?" in child.path)):
+                    found[child.name] = entry["type"] == "directory"
+            return found
 
     def size(self) -> int | None:
         """None where a server does not say."""
@@ -90,16 +104,20 @@ class Location:
             if not self.is_local:
                 info = self.fs.info(self.path)
                 return ":".join(str(info.get(key, "")) for key in _VERSION_KEYS)
-            with open(self.path, "rb") as file:
-                status = os.fstat(file.fileno())
+            with self.open() as file:
+                status, is_gzip = os.fstat(file.fileno()), file.read(2) == b"\x1f\x8b"
                 # A gzip ends with its content's CRC, which shows a change that kept the date.
+                # For other files only the inode's own time does, which chmod moves too.
                 file.seek(max(0, status.st_size - 8))
-                return f"{status.st_size}:{status.st_mtime_ns}:{file.read().hex()}"
+                content = file.read().hex() if is_gzip else status.st_ctime_ns
+                return f"{status.st_size}:{status.st_mtime_ns}:{content}"
 
     def open(self) -> BinaryIO:
         """A stream to read from start to end, inside `explaining_failures`."""
         with self.explaining_failures():
             if self.is_local:
+                if not stat.S_ISREG(os.stat(self.path).st_mode):  # a pipe would wait for ever
+                    raise DatasetError(self, "it is not an ordinary file", COPY_AGAIN)
                 return open(self.path, "rb")
             # Block size 0 streams, which also works on servers without range requests.
             options = {"block_size": 0} if self.path.startswith(_WEB) else {}
@@ -117,9 +135,12 @@ class Location:
                 raise
             raise self._explain(error) from error
 
+    def _at(self, path: str) -> Location:
+        return Location(path, self.fs, self.host, self.outer)
+
     def _explain(self, error: Exception) -> DatasetError:
         # fsspec reports any failed web request as a missing file, caused by the real failure.
-        root = error if self.is_local else error.__cause__ or error
+        root = (isinstance(error, FileNotFoundError) and error.__cause__) or error
         status = getattr(root, "status", None)
         if status in (401, 403) or isinstance(root, PermissionError):
             cause = "access was refused" + (f" (HTTP {status})" if status else "")
@@ -131,5 +152,23 @@ class Location:
             return DatasetError(self, "it is not a folder", "Name a folder of replay logs")
         if self.is_local:
             return DatasetError(self, f"it cannot be read ({root})", "Check the file and the disk")
-        cause = f"the connection failed ({type(root).__name__}: {root})"
+        reason = f"HTTP {status}" if status else f"{type(root).__name__}: {root}"
+        cause = f"the connection failed ({reason.removesuffix(': ')})"
         return DatasetError(self, cause, "Try again, or copy the data to a local disk")
+
+
+def _options(url: str) -> dict[str, Any]:
+    if not url.startswith(_WEB):
+        return {}
+    import aiohttp
+
+    # By default any download is cut off after five minutes, and a dead one lasts that long.
+    timeout = aiohttp.ClientTimeout(None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    return {"client_kwargs": {"timeout": timeout}}
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that loops, or leads where we may not look
+        return False
