@@ -71,7 +71,7 @@ def as_finished(
             on_worker = functools.partial(_on_worker, task, cache=cache, marker=marker)
             futures = client.map(on_worker, items, pure=False)
             numbers = {future.key: number for number, future in enumerate(futures)}
-            for future in distributed.as_completed(futures):
+            for future in distributed.as_completed(futures, loop=client.loop):
                 number = numbers[future.key]
                 try:
                     result = future.result()
