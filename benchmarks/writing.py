@@ -1,6 +1,6 @@
 """Times ReplayWriter against Dopamine's save(), and measures an Atari-HEAD import's peak memory.
 
-python benchmarks/writing.py [--games Breakout,Seaquest] [--steps 20000] [--trial_frames 17000]
+python benchmarks/writing.py [--games Breakout,Seaquest] [--steps 50000] [--trial_frames 17000]
 """
 
 from __future__ import annotations
@@ -139,8 +139,8 @@ def measure_import(frames: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", default="Breakout,Seaquest,MsPacman")
-    parser.add_argument("--steps", type=int, default=20_000, help="0 leaves the writers out")
+    parser.add_argument("--games", default="Breakout,Seaquest")
+    parser.add_argument("--steps", type=int, default=50_000, help="0 leaves the writers out")
     parser.add_argument("--trial_frames", type=int, default=17_000, help="0 leaves the import out")
     args = parser.parse_args()
     if args.trial_frames:
