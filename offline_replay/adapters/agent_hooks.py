@@ -58,6 +58,7 @@ def install() -> None:
 def build_offline(offline: Offline, create_agent: Callable[[], Any]) -> Any:
     """Calls `create_agent`, which may build any Dopamine agent, and makes that agent offline."""
     install()
+    compat.forget_tensorflow_agents()
     token = current_offline.set(offline)
     try:
         agent = create_agent()
@@ -170,7 +171,7 @@ def _wrapper(wrapper: type[WrappedFixedReplayBuffer], agent: Any, **settings: An
     if len(sizes := sizes - {None}) > 1:
         raise UsageError(f"batch_size is bound to both {min(sizes)} and {max(sizes)}. Keep one.")
     reference = next(iter(_bound_memories(agent)), None)
-    kind = reference.configurable.wrapper if reference else FixedReplayBuffer
+    kind: Any = reference.configurable.wrapper if reference else FixedReplayBuffer
     if kind is FixedReplayBuffer and _is_prioritized(agent):
         kind = PrioritizedFixedReplayBuffer
     with gin.config_scope(reference.scopes if reference else gin.current_scope()):
@@ -186,8 +187,13 @@ def _bound_memories(agent: Any = None) -> list[Any]:
 
 
 def _binds_our_buffer() -> bool:
-    kinds = (reference.configurable.wrapper for reference in _bound_memories())
-    return any(inspect.isclass(kind) and issubclass(kind, FixedReplayBuffer) for kind in kinds)
+    for reference in _bound_memories():
+        kind = reference.configurable.wrapper
+        if not inspect.isclass(kind):  # Only its result shows what a function builds.
+            kind = type(copy.deepcopy(reference))
+        if issubclass(kind, FixedReplayBuffer):
+            return True
+    return False
 
 
 def _is_prioritized(agent: Any) -> bool:
@@ -204,6 +210,8 @@ def _agent_settings(agent: Any) -> dict[str, Any]:
 def _prepare(agent: Any, memory: FixedReplayBuffer) -> None:
     name = type(agent).__name__
     require_settings(memory, _agent_settings(agent), name)
+    if memory._dataset is None:
+        raise UsageError(f"The buffer of {name} has no data. Bind FixedReplayBuffer.data_dir.")
     has_priorities = isinstance(memory, PrioritizedFixedReplayBuffer)
     if _never_sets_priorities(agent):
         owner = RainbowAgent if isinstance(agent, DQNAgent) else JaxImplicitQuantileAgent

@@ -54,6 +54,14 @@ def repair_tensorflow_agents() -> None:
     tf.compat.v1.disable_v2_behavior()
 
 
+def forget_tensorflow_agents() -> None:
+    """They find their variables by name in the default graph, so two cannot share one."""
+    import tensorflow as tf
+
+    if not tf.executing_eagerly():
+        tf.compat.v1.reset_default_graph()
+
+
 def seed_tensorflow_agents(seed: int) -> None:
     """They take no seed, and draw from Python's generator and the default graph's."""
     import tensorflow as tf

@@ -72,7 +72,8 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
     ) as error:
         problem = " ".join(str(error).split()).rstrip(".")
         if isinstance(error, SyntaxError):
-            problem = f"{error.msg}, in {(error.text or '').strip()!r}. Text needs its own quotes"
+            cause = error.msg.splitlines()[-1].strip().rstrip(".")
+            problem = f"{cause}, in {(error.text or '').strip()!r}. Text needs its own quotes"
         raise UsageError(f"The gin configuration cannot be read: {problem}.") from error
 
 

@@ -1,0 +1,66 @@
+"""A user's launcher: Dopamine's own runner after our one import. Prints what each case did."""
+
+import json
+import sys
+import warnings
+
+import gin
+import numpy as np
+
+import offline_replay.stock  # noqa: F401
+
+# isort: split
+import tensorflow as tf
+from dopamine.discrete_domains import run_experiment
+
+import tests.training.user_agents  # noqa: F401
+from offline_replay import FixedReplayBuffer, OfflineReplayError
+
+
+@gin.configurable
+def ready_made():
+    return FixedReplayBuffer(batch_size=2)
+
+
+@gin.configurable
+def subclass_runner(base_dir, agent=None):
+    def create(sess, environment, summary_writer=None):
+        return agent(sess, num_actions=environment.action_space.n)
+
+    return run_experiment.Runner(base_dir, create if agent else run_experiment.create_agent)
+
+
+def first_weights(agent):
+    if hasattr(agent, "_sess"):
+        return agent._sess.run(tf.compat.v1.trainable_variables("Online")[0])
+    return np.array(agent.online_params["params"]["Conv_0"]["kernel"])
+
+
+def launch(base_dir, bindings):
+    tf.compat.v1.reset_default_graph()
+    gin.clear_config()
+    run_experiment.load_gin_configs([], bindings)
+    runner = subclass_runner(base_dir)
+    agent, start = runner._agent, runner._start_iteration
+    memory, before = getattr(agent._replay, "memory", None), first_weights(agent)
+    runner.run_experiment()
+    if not isinstance(memory, FixedReplayBuffer):
+        return {"online": True, "trained": not np.array_equal(before, first_weights(agent))}
+    return {
+        "trained": not np.array_equal(before, first_weights(agent)),
+        "settings": [memory._stack_size, memory._update_horizon, memory._gamma, memory._batch_size],
+        "priorities": hasattr(memory, "sum_tree")
+        and bool((memory.sum_tree._tree.leaves != 1).any()),
+        "start": start,
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    outcomes = {}
+    for name, (base_dir, bindings) in json.loads(sys.argv[1]).items():
+        try:
+            outcomes[name] = launch(base_dir, bindings)
+        except OfflineReplayError as error:
+            outcomes[name] = str(error)
+    print("\n" + json.dumps(outcomes))

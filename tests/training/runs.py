@@ -1,0 +1,76 @@
+"""Small data and short runs for the tests of training."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from offline_replay import ReplayWriter, record
+from offline_replay.training.experiment import train
+
+ROOT = Path(__file__).parents[2]
+BRIEFLY = [
+    "FixedReplayRunner.num_iterations = 2",
+    "FixedReplayRunner.training_steps = 8",
+    "FixedReplayRunner.evaluation_steps = 1",
+    "FixedReplayRunner.max_steps_per_episode = 6",
+    "WrappedFixedReplayBuffer.batch_size = 2",
+]
+
+
+@functools.cache
+def recorded(base, game):
+    """One recording for all the tests of a process, in two or more suffixes."""
+    run = base / "recorded" / game / "1"
+    record(run, game, steps=300, rows_per_suffix=160, max_steps_per_episode=70)
+    return run
+
+
+def write_frames(folder, *, actions=4, reward=1.0, shape=(84, 84), ours=True, **metadata):
+    with ReplayWriter(folder, **metadata) as writer:
+        for step in range(40):
+            writer.add(np.full(shape, step + 1, np.uint8), step % actions, reward, step % 20 == 19)
+    if not ours:
+        (folder / "metadata_ckpt.0.json").unlink()
+    return folder
+
+
+def train_briefly(base_dir, data, files, *bindings, **settings):
+    return train(base_dir, files.split(), [*BRIEFLY, *bindings], replay_dir=data, **settings)
+
+
+def train_command(base_dir, data, files, *bindings):
+    return [
+        "train",
+        f"--base_dir={base_dir}",
+        f"--replay_dir={data}",
+        *(f"--gin_files={file}" for file in files.split()),
+        *(f"--gin_bindings={binding}" for binding in (*BRIEFLY, *bindings)),
+    ]
+
+
+def python(*arguments, cwd=None, **variables):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd)
+
+
+def arrays(base_dir, iteration):
+    with np.load(base_dir / "checkpoints" / str(iteration) / "agent.npz") as file:
+        return dict(file)
+
+
+def moved(before, after, prefix="online/"):
+    """Whether every array of weights has changed and is still finite."""
+    names = [name for name in before if name.startswith(prefix)]
+    return bool(names) and all(
+        np.isfinite(after[name]).all() and not np.array_equal(before[name], after[name])
+        for name in names
+    )
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[n], second[n]) for n in first)

@@ -1,0 +1,83 @@
+import json
+
+import gin
+import numpy as np
+import pytest
+
+from offline_replay import ReplayWriter, open_dataset
+from offline_replay.training.evaluation import load_trained
+from offline_replay.training.experiment import BASELINES
+from offline_replay.training.gin_files import SHIPPED, load_gin
+from tests.training.runs import arrays, moved, train_briefly
+
+PUBLISHED = {  # objective, learning rate, Adam's epsilon
+    "dqn": ("DQN()", 6.25e-5, 1.5e-4),
+    "qr_dqn": ("QRDQN(num_quantiles=200, kappa=1.0)", 5e-5, 3.125e-4),
+    "cql": ("CQL(num_quantiles=200, kappa=1.0, alpha=1.0)", 5e-5, 3.125e-4),
+    "rem": ("REM(num_heads=200)", 5e-5, 3.125e-4),
+    "c51": ("C51(num_atoms=51, vmin=-10.0, vmax=10.0)", 2.5e-4, 3.125e-4),
+    "dr3": ("DR3(coefficient=0.1)", 5e-5, 3.125e-4),
+    "bc": ("BC()", 6.25e-5, 1.5e-4),
+}
+
+
+def test_every_shipped_config_is_one_that_the_tests_train():
+    assert {file.stem for file in SHIPPED.glob("*.gin")} == {*BASELINES, "base", "demonstrations"}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_settings(name):
+    load_gin([name])
+    optimizer = gin.get_bindings("create_optimizer")
+    objective = repr(gin.get_bindings("OfflineAgent")["objective"])
+    assert (objective, optimizer["learning_rate"], optimizer["eps"]) == PUBLISHED[name]
+    agent, runner = gin.get_bindings("JaxDQNAgent"), gin.get_bindings("Runner")
+    assert runner["training_steps"] / agent["update_period"] == 62_500
+    assert agent["target_update_period"] / agent["update_period"] == 2_000
+
+
+@pytest.mark.parametrize("name", [*BASELINES, "demonstrations"])
+def test_trains_on_atari(name, breakout, tmp_path):
+    game = "atari_lib.create_atari_environment.game_name = 'Breakout'"
+    results = train_briefly(tmp_path, breakout, f"configs/{name}.gin", game)
+    assert (results.game, results.config) == ("Breakout", name)
+    assert [entry.updates for entry in results.iterations] == [2, 4]
+    assert moved(arrays(tmp_path, 0), arrays(tmp_path, 1))
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_trains_on_cartpole(name, cartpole, tmp_path):
+    results = train_briefly(tmp_path, cartpole, f"{name} cartpole")
+    assert results.iterations[-1].eval_returns == [6.0]
+    assert moved(arrays(tmp_path, 0), arrays(tmp_path, 1))
+
+
+@pytest.mark.parametrize(("overlay", "percent", "alpha"), [("one", 1, 4.0), ("ten", 10, 1.0)])
+def test_shares_of_the_data(overlay, percent, alpha, tmp_path):
+    with ReplayWriter(tmp_path / "data", stack_size=1, environment="CartPole-v1") as writer:
+        for step in range(1000):
+            writer.add(np.full(4, step / 1000), step % 2, 1.0, step % 5 == 4)
+    train_briefly(tmp_path / "run", tmp_path / "data", f"cql cartpole {overlay}_percent")
+    assert json.loads((tmp_path / "run/data.json").read_text())["steps"] == 10 * percent
+    assert f"CQL.alpha = {alpha}" in (tmp_path / "run/config.gin").read_text()
+
+
+def test_dqn_finds_the_values_of_a_chain(tmp_path):
+    """From state 0, action 1 leads to state 1, where action 0 pays 1. All else ends with 0."""
+    first, second = np.eye(4, dtype=np.float32)[:2]
+    with ReplayWriter(tmp_path / "data", stack_size=1, environment="CartPole-v1") as writer:
+        for last in (0, 1) * 4:
+            writer.add_episode([first], [0], [0.0])
+            writer.add_episode([first, second], [1, last], [0.0, 1.0 - last])
+    assert len(open_dataset(tmp_path / "data")) == 24
+    bindings = [
+        "FixedReplayRunner.training_steps = 600",
+        "WrappedFixedReplayBuffer.batch_size = 16",
+        "JaxDQNAgent.target_update_period = 100",
+        "JaxDQNAgent.gamma = 0.5",
+    ]
+    train_briefly(tmp_path / "run", tmp_path / "data", "dqn cartpole", *bindings)
+    agent = load_trained(tmp_path / "run").agent
+    values = agent.network_def.apply(agent.online_params, np.stack([first, second])[..., None])
+    np.testing.assert_allclose(values.values[..., 0], [[0, 0.5], [1, 0]], atol=0.02)
+    assert [agent.begin_episode(state) for state in (first, second)] == [1, 0]

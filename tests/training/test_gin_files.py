@@ -1,0 +1,37 @@
+import gin
+import pytest
+
+from offline_replay.training.gin_files import SHIPPED, find_gin_file, load_gin
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *((name, "cql.gin") for name in ("cql", "cql.gin", "configs/cql.gin", "./configs/cql.gin")),
+        ("small", "overlays/small.gin"),
+        ("configs/stock/tf_dqn.gin", "stock/tf_dqn.gin"),
+    ],
+)
+def test_shipped_configs_are_found_from_anywhere(name, path):
+    assert find_gin_file(name) == SHIPPED / path
+
+
+def test_a_users_file_wins_but_never_inside_a_shipped_one(tmp_path):
+    (tmp_path / "base.gin").write_text("This is not gin.")
+    (tmp_path / "cql.gin").write_text("include 'cql.gin'\nCQL.alpha = 7.0")
+    load_gin(["cql.gin"])
+    assert gin.get_bindings("CQL") == {"num_quantiles": 200, "alpha": 7.0}
+    assert gin.query_parameter("Runner.num_iterations") == 200
+
+
+def test_includes_are_found_beside_the_file_and_among_the_shipped(tmp_path):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/mine.gin").write_text("include 'configs/rem.gin'\ninclude 'heads.gin'")
+    (tmp_path / "configs/heads.gin").write_text("REM.num_heads = 3")
+    load_gin(["configs/mine.gin"])
+    assert gin.get_bindings("OfflineAgent")["objective"].heads == 3

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from ale_py import roms
+
+from offline_replay import open_dataset, record
+from offline_replay.adapters.dopamine_base import OutOfGraphReplayBuffer
+from offline_replay.cli.main import main
+from offline_replay.errors import OfflineReplayError
+from offline_replay.training import environments
+from offline_replay.training.environments import Task
+
+
+def test_the_log_is_what_dopamines_environment_gives_and_stock_dopamine_loads_it(tmp_path):
+    scores = record(tmp_path, "space_invaders", steps=250, seed=4, max_steps_per_episode=200)
+    timed_out, cut = open_dataset(tmp_path).episodes
+    assert (len(timed_out), timed_out.terminated, timed_out.has_end) == (200, False, True)
+    assert (len(cut), cut.has_end, cut.game) == (50, False, "SpaceInvaders")
+
+    environment = environments.create_environment(Task("SpaceInvaders"))
+    environments.seed_environment(environment, 4)
+    first = environment.reset()
+    frames, rewards, _, _ = zip(*map(environment.step, timed_out.actions), strict=True)
+    np.testing.assert_array_equal(timed_out.observations, np.array([first, *frames[:-1]])[..., 0])
+    np.testing.assert_array_equal(timed_out.rewards, np.clip(rewards, -1, 1))
+    assert scores == [sum(rewards)] and scores[0] > timed_out.total_reward
+
+    stock = OutOfGraphReplayBuffer((84, 84), 4, open_dataset(tmp_path).checkpoints[0].rows, 1)
+    stock.load(str(tmp_path / "replay_logs"), "0")
+    state = stock.sample_transition_batch(1, [10])[0][0]
+    np.testing.assert_array_equal(np.moveaxis(state, -1, 0), timed_out.observations[4:8])
+
+
+def test_the_script_plays_breakout_well(tmp_path, capsys):
+    assert (
+        main(["record", str(tmp_path), "--game=Breakout", "--policy=scripted", "--steps=900"]) == 0
+    )
+    assert "Wrote 900 steps" in capsys.readouterr().out
+    assert open_dataset(tmp_path).episodes[0].total_reward >= 8  # Random play scores under 2.
+
+
+def test_the_seed_decides_the_recording(tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        record(tmp_path / name, "CartPole-v1", steps=200, seed=seed)
+    a, b, c = (open_dataset(tmp_path / name).episodes[1].observations for name in "abc")
+    assert np.array_equal(a, b) and not np.array_equal(a[0], c[0])
+
+
+def test_a_tasks_own_time_limit_is_a_time_out(tmp_path):
+    record(tmp_path, "Pendulum-v1", steps=210)
+    episode = open_dataset(tmp_path).episodes[0]
+    assert (episode.actions.shape, episode.terminated, episode.complete) == ((200, 1), False, True)
+    assert episode.rewards.min() < -1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "Name a game"),
+        ({"game": "Pnog"}, "not an ALE game"),
+        ({"game": "Pong", "policy": "scripted"}, "Breakout only"),
+        ({"game": "Pong", "epsilon": 0.5}, "no effect"),
+        ({"game": "Breakout", "policy": "scripted", "epsilon": 2}, "from 0 to 1"),
+        ({"game": "Pong", "steps": 0}, "steps must be"),
+        ({"checkpoint": "absent"}, "no training checkpoint"),
+        ({"checkpoint": "absent", "policy": "random"}, "not both"),
+        ({"game": "Pong", "rom": "absent.bin"}, "no such ROM"),
+        ({"game": "Pong", "rom": roms.get_rom_path("breakout")}, "the ROM of breakout"),
+    ],
+)
+def test_mistakes_write_nothing(tmp_path, arguments, message):
+    with pytest.raises(OfflineReplayError, match=message):
+        record(tmp_path / "run", **arguments)
+    assert not (tmp_path / "run").exists()
+
+
+def test_logs_are_never_added_to(cartpole):
+    with pytest.raises(OfflineReplayError, match="already holds replay logs"):
+        record(cartpole, "CartPole-v1")
+
+
+def test_a_given_rom_is_the_one_played_even_after_seeding(tmp_path):
+    content = roms.get_rom_path("freeway").read_bytes()
+    # These bytes draw the score's digit 0.
+    (tmp_path / "old.bin").write_bytes(content[:0x700] + bytes(8) + content[0x708:])
+    screens = []
+    for rom in (None, str(tmp_path / "old.bin")):
+        environment = environments.create_environment(Task("Freeway"), rom)
+        environments.seed_environment(environment, 0)
+        environment.reset()
+        screens.append(environment.step(0)[0])
+    assert not np.array_equal(*screens)

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from offline_replay.errors import DatasetError
+from offline_replay.training.results import Iteration, Results, read_results, write_results
+from tests.training.runs import python
+
+RESULTS = Results("Pong", "cql", 1, 2, [Iteration(0, 5, [1.0, 2.0], 0.5, 0.1)])
+
+
+def test_round_trip(tmp_path):
+    write_results(tmp_path, RESULTS)
+    assert read_results(tmp_path) == read_results(tmp_path / "results.json") == RESULTS
+    assert RESULTS.iterations[0].mean_return == 1.5 and not RESULTS.finished
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 2}, "Upgrade"), ({"format": "x"}, "format"), ({"iterations": [{}]}, "missing")],
+)
+def test_another_file_is_refused(tmp_path, change, message):
+    write_results(tmp_path, RESULTS)
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(DatasetError, match=message):
+        read_results(tmp_path)
+
+
+def test_reading_imports_no_framework():
+    code = (
+        "import sys, offline_replay.training.results; print({'jax', 'tensorflow'} & {*sys.modules})"
+    )
+    assert python("-c", code).stdout == "set()\n"

@@ -1,0 +1,167 @@
+"""Stock agents through `train`. TensorFlow's end eager execution, so they get their own process."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+from offline_replay import FixedReplayRunner
+from offline_replay.errors import DatasetWarning, UsageError
+from offline_replay.training.evaluation import evaluate, load_trained
+from offline_replay.training.gin_files import SHIPPED, load_gin, plain_errors
+from offline_replay.training.results import read_results
+from tests.training.runs import BRIEFLY, moved, python, train_briefly, train_command
+
+TENSORFLOW = ["tf_dqn", "tf_rainbow", "tf_iqn"]
+JAX = ["jax_dqn", "jax_quantile", "jax_rainbow", "jax_iqn", "jax_full_rainbow"]
+PRIORITIZED = {"tf_rainbow", "jax_quantile", "jax_rainbow", "jax_full_rainbow"}
+GAME = "atari_lib.create_atari_environment.game_name = 'Breakout'"
+USERS = "import tests.training.user_agents"
+VECTORS = [
+    "JaxDQNAgent.observation_shape = (4, 1)",
+    "JaxDQNAgent.stack_size = 1",
+    "JaxDQNAgent.network = @ClassicControlDQNNetwork",
+    "ClassicControlDQNNetwork.hidden_units = 8",
+]
+# The agent is the first thing that the process builds. It is then resumed, and then evaluated.
+TRAIN_RESUME_EVALUATE = """
+import sys
+from offline_replay.cli.main import main
+run, *train = sys.argv[1:]
+sys.exit(
+    main([*train, "--gin_bindings=FixedReplayRunner.num_iterations=1"])
+    or main(train)
+    or main(["evaluate", run, "--episodes=1"])
+)
+"""
+
+
+def priorities_changed(run):
+    with np.load(run / "checkpoints/1/offline_replay_sampler.1.npz") as state:
+        return "priorities" in state and (state["priorities"] != 1).any()
+
+
+def jax_weights(run, iteration):
+    bundle, _ = pickle.loads((run / f"checkpoints/{iteration}/bundle.pickle").read_bytes())
+    return {f"online/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(bundle["online_params"]))}
+
+
+def tensorflow_weights(run, iteration):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(run / f"checkpoints/{iteration}/tf_ckpt-{iteration}"))
+    names = reader.get_variable_to_shape_map()
+    return {name: reader.get_tensor(name) for name in names if name.endswith("kernel")}
+
+
+def runner(base_dir, data, files, *bindings):
+    load_gin(files.split(), [*BRIEFLY, *bindings])
+    with plain_errors():
+        return FixedReplayRunner(base_dir, replay_dir=data)
+
+
+def test_every_stock_config_is_listed_here():
+    assert {file.stem for file in (SHIPPED / "stock").iterdir()} == {*TENSORFLOW, *JAX}
+
+
+@pytest.mark.parametrize("name", TENSORFLOW)
+def test_tensorflow_agent(name, breakout, tmp_path):
+    sync = f"{'DQN' if name == 'tf_dqn' else 'Rainbow'}Agent.target_update_period = 4"
+    command = train_command(tmp_path, breakout, f"configs/stock/{name}.gin", GAME, sync)
+    process = python("-c", TRAIN_RESUME_EVALUATE, tmp_path, *command)
+    assert process.returncode == 0, process.stderr
+    assert "1 of 2 iterations are done" in process.stdout and "iteration 1: mean" in process.stdout
+    before, after = tensorflow_weights(tmp_path, 0), tensorflow_weights(tmp_path, 1)
+    assert moved(before, after, "Online") and moved(before, after, "Target")
+    assert [entry.updates for entry in read_results(tmp_path).iterations] == [2, 4]
+    assert priorities_changed(tmp_path) == (name in PRIORITIZED)
+
+
+@pytest.mark.parametrize("name", JAX)
+def test_jax_agent(name, breakout, tmp_path):
+    # The data is far shorter than min_replay_history, below which stock agents skip training.
+    train_briefly(tmp_path, breakout, f"stock/{name}", GAME)
+    before, after = jax_weights(tmp_path, 0), jax_weights(tmp_path, 1)
+    # A duelling head's advantages keep their mean, but nearly every array must move.
+    assert sum(moved({n: before[n]}, after) for n in before) >= len(before) - 2
+    assert priorities_changed(tmp_path) == (name in PRIORITIZED)
+
+
+def test_a_stock_jax_agent_resumes_starts_from_weights_and_is_evaluated(cartpole, tmp_path):
+    arguments = (cartpole, "jax_dqn", *VECTORS)
+    train_briefly(tmp_path / "a", *arguments, "FixedReplayRunner.num_iterations = 1")
+    train_briefly(tmp_path / "a", *arguments)
+    train_briefly(tmp_path / "b", *arguments)
+    still = "create_optimizer.learning_rate = 0.0"
+    train_briefly(tmp_path / "c", *arguments, still, seed=7, init_checkpoint_dir=tmp_path / "b")
+    for other in "bc":
+        np.testing.assert_equal(jax_weights(tmp_path / "a", 1), jax_weights(tmp_path / other, 1))
+    assert evaluate(load_trained(tmp_path / "a"), episodes=1) == [6.0]
+
+
+def test_a_subclass_gets_its_own_settings_and_keeps_its_priorities(breakout, tmp_path):
+    bindings = [
+        USERS,
+        "FixedReplayRunner.agent = @CountingRainbow",
+        "CountingRainbow.note = 'mine'",
+    ]
+    built = runner(tmp_path, breakout, "", *bindings)
+    built.run_experiment()
+    agent, memory = built._agent, built._memory
+    assert (agent.note, agent.batches, memory._gamma, memory._update_horizon) == ("mine", 4, 0.5, 2)
+    assert priorities_changed(tmp_path)
+
+
+def test_an_online_gin_file_works_as_it_is(cartpole, tmp_path):
+    online = ["create_agent.agent_name = 'jax_dqn'", "ReplayBuffer.max_capacity = 5", *VECTORS]
+    online += ["ReplayBuffer.batch_size = 2", "JaxDQNAgent.min_replay_history = 500"]
+    online += ["import dopamine.discrete_domains.gym_lib", "create_gym_environment.version = 'v1'"]
+    online += ["create_gym_environment.environment_name = 'CartPole'"]
+    online += ["Runner.create_environment_fn = @gym_lib.create_gym_environment"]
+    train_briefly(tmp_path, cartpole, "", *online)
+    assert moved(jax_weights(tmp_path, 0), jax_weights(tmp_path, 1))
+
+
+@pytest.mark.parametrize(
+    ("files", "bindings", "message"),
+    [
+        (
+            "jax_dqn",
+            ["FixedReplayBuffer.gamma = 0.9"],
+            "gamma 0.99, but its buffer is bound to 0.9",
+        ),
+        ("dqn", ["OutOfGraphReplayBuffer.update_horizon = 3"], "update_horizon 1, but"),
+        ("jax_rainbow", ["FixedReplayBuffer.stack_size = 2"], "stack_size 4, but"),
+        ("dqn", ["FixedReplayBuffer.batch_size = 8"], "batch_size 2, but"),
+        ("jax_dqn", ["ReplayBuffer.batch_size = 8"], "bound to both 2 and 8"),
+        ("jax_iqn", ["JaxImplicitQuantileAgent.replay_scheme = 'prioritized'"], "never sets a"),
+        ("dqn", ["OfflineAgent.replay_scheme = 'prioritised'"], "'uniform' or 'prioritized'"),
+        (
+            "jax_dqn",
+            ["WrappedReplayBuffer.wrapped_memory = @OutOfGraphReplayBuffer()"],
+            "never see",
+        ),
+        ("jax_dqn", ["JaxDQNAgent.observation_shape = (4, 1)"], r"the data has \(84, 84\)"),
+    ],
+)
+def test_what_would_train_wrongly_is_refused(breakout, tmp_path, files, bindings, message):
+    with pytest.raises(UsageError, match=message):
+        train_briefly(tmp_path, breakout, files, *bindings)
+
+
+@pytest.mark.parametrize(
+    ("agent", "message"), [("NeverTrains", "made no update"), ("SwapsItsBuffer", "never see")]
+)
+def test_an_agent_that_would_not_learn_from_the_data_is_refused(cartpole, tmp_path, agent, message):
+    with pytest.raises(UsageError, match=message):
+        train_briefly(
+            tmp_path, cartpole, "", USERS, f"FixedReplayRunner.agent = @{agent}", *VECTORS
+        )
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_priorities_that_nothing_sets_are_warned_of(cartpole, tmp_path):
+    binding = "WrappedReplayBuffer.wrapped_memory = @PrioritizedFixedReplayBuffer()"
+    with pytest.warns(DatasetWarning, match="will set no priorities"):
+        train_briefly(tmp_path, cartpole, "jax_dqn", binding, *VECTORS)

@@ -1,0 +1,57 @@
+"""What a user might write and import from a gin file."""
+
+import os
+import signal
+
+import gin
+
+import offline_replay.stock  # noqa: F401
+from offline_replay.training import checkpoints
+from offline_replay.training.agent import OfflineAgent
+
+# isort: split
+from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
+from dopamine.jax.agents.rainbow.rainbow_agent import JaxRainbowAgent
+from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
+
+
+@gin.configurable
+class CountingRainbow(JaxRainbowAgent):
+    def __init__(self, num_actions, note=None):
+        super().__init__(num_actions, gamma=0.5, update_horizon=2)
+        self.note, self.batches = note, 0
+
+    def _sample_from_replay_buffer(self):
+        super()._sample_from_replay_buffer()
+        self.batches += 1
+
+
+@gin.configurable
+class NeverTrains(JaxDQNAgent):
+    def _train_step(self):
+        self.training_steps += 1
+
+
+@gin.configurable
+class SwapsItsBuffer(JaxDQNAgent):
+    def __init__(self, num_actions):
+        super().__init__(num_actions)
+        self._replay = []
+
+
+@gin.configurable
+class BatchRlStyle(DQNAgent):
+    def _build_replay_buffer(self, use_staging):
+        from offline_replay import WrappedFixedReplayBuffer
+
+        return WrappedFixedReplayBuffer(stack_size=self.stack_size, gamma=0.99)
+
+
+@gin.configurable
+class Mortal(OfflineAgent):
+    """Dies by SIGKILL halfway through the checkpoint that follows step $KILL_AFTER_STEP."""
+
+    def get_arrays(self):
+        if os.environ.get("KILL_AFTER_STEP") == str(self.training_steps):
+            checkpoints.flush_to_disk = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+        return super().get_arrays()
