@@ -167,7 +167,9 @@ def _wrapper(wrapper: type[WrappedFixedReplayBuffer], agent: Any, **settings: An
         replay._wrap(empty, use_staging=False)
         return replay
 
-    sizes = {copy.deepcopy(bindings_of(b).get("batch_size")) for b in (*_WRAPPERS, ReplayBuffer)}
+    sizes: set[Any] = {
+        copy.deepcopy(bindings_of(b).get("batch_size")) for b in (*_WRAPPERS, ReplayBuffer)
+    }
     if len(sizes := sizes - {None}) > 1:
         raise UsageError(f"batch_size is bound to both {min(sizes)} and {max(sizes)}. Keep one.")
     reference = next(iter(_bound_memories(agent)), None)

@@ -124,6 +124,6 @@ def _build(kind: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
                 f"The agent or its wrapper has {name} {settings[name]}, but its buffer is bound "
                 f"to {has}. Remove FixedReplayBuffer.{name}, and the buffer follows the agent."
             )
-    defaults = {"prefetch": _PREFETCH, "seed": offline.seed} if offline else {}
+    defaults: dict[str, Any] = {"prefetch": _PREFETCH, "seed": offline.seed} if offline else {}
     defaults = {name: value for name, value in defaults.items() if name not in bound}
     return kind(**defaults | dict(settings) | dict(offline.data if offline else {}))

@@ -51,10 +51,10 @@ def create_agent(
         factory = functools.partial(run_experiment.create_agent, debug_mode=True)
     if factory is not None:
         return factory(None, environment, summary_writer=summary_writer)
-    if not inspect.isclass(agent):
+    if not inspect.isclass(kind := agent):
         raise UsageError("FixedReplayRunner.agent needs a class, as in @JaxDQNAgent, with no ().")
-    session = (None,) if issubclass(agent, DQNAgent) else ()
-    parameters = inspect.signature(agent.__init__).parameters.values()
+    session = (None,) if issubclass(kind, DQNAgent) else ()
+    parameters = inspect.signature(kind.__init__).parameters.values()
     logs = any(p.name == "summary_writer" or p.kind is p.VAR_KEYWORD for p in parameters)
     writer = {"summary_writer": summary_writer} if logs else {}
     return agent(*session, num_actions=num_actions, **writer)

@@ -72,7 +72,6 @@ def read_results(run: str | os.PathLike[str]) -> Results:
 def parse_iteration(entry: dict[str, Any]) -> Iteration:
     """Fields that a later release adds are ignored."""
     known = {field.name for field in dataclasses.fields(Iteration)}
-    returns = [float(score) for score in entry["eval_returns"]]
-    return Iteration(
-        **{name: entry[name] for name in known & set(entry)} | {"eval_returns": returns}
-    )
+    fields = {name: entry[name] for name in known & set(entry)}
+    fields["eval_returns"] = [float(score) for score in entry["eval_returns"]]
+    return Iteration(**fields)

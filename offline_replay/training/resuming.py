@@ -31,8 +31,8 @@ def require_same_run(base_dir: Path, saved: Setup, now: Setup) -> None:
                 f"it holds a run with {name} {before}, and this command has {name} {after}",
                 "Choose another --base_dir, and pass --init_checkpoint_dir to keep the weights",
             )
-    before, after = _bindings(saved.gin_config), _bindings(now.gin_config)
-    if changed := sorted({line.partition(" = ")[0] for line in before ^ after}):
+    differing = _bindings(saved.gin_config) ^ _bindings(now.gin_config)
+    if changed := sorted({line.partition(" = ")[0] for line in differing}):
         warn(f"Resuming {base_dir}, but these settings have changed: {', '.join(changed)}.")
 
 

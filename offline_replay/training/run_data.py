@@ -120,7 +120,7 @@ def _logged_action_count(dataset: Dataset) -> int:
 def require_fit(dataset: Dataset, environment: Environment, task: Task | None) -> None:
     name = task.name if task else "the environment"
     logged, offered = _logged_action_count(dataset), action_count(environment)
-    others = {checkpoint.game for checkpoint in dataset.checkpoints} - {None, name}
+    others = set(dataset.games) - {name}
     stated = _stated_action_counts(dataset)
     if not stated and not (task and task.full_action_set):
         stated = {len(games.minimal_actions(game)) for game in others if games.find_game(game)}

@@ -162,7 +162,7 @@ class FixedReplayRunner(run_experiment.Runner):
 
     @property
     def results(self) -> Results:
-        game = self._task and self._task.name
+        game = self._task.name if self._task else None
         return Results(game, self._label, self._seed, self._num_iterations, list(self._iterations))
 
     def run_experiment(self) -> Results:
