@@ -1,0 +1,47 @@
+"""offline-replay sweep"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    add("--base_dir", required=True, help="runs go in BASE_DIR/GAME/CONFIG/seed_N")
+    add("--replay_dir", required=True, help="a root of games, a game, or a run", **repeated)
+    add("--configs", required=True, help="gin files, as in dqn cql+one_percent", **repeated)
+    add("--games", help="as in Pong,Breakout (default: all in the data)", **repeated)
+    add("--seeds", help="as in 0-4 or 1,2,7 (default: 0)", **repeated)
+    add("--runs", help="which of each game's logged runs to train on, as in 1,2 (default: all)")
+    add("--suffixes", help="as in 0-9,49 (default: all)")
+    add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
+    add("--gin_files", help="added to every config, as in small", **repeated)
+    add("--gin_bindings", help="for every run, as in Runner.num_iterations=10", **repeated)
+    add("--workers", type=int, help="runs at a time on this machine (default: 1)")
+    add("--scheduler", metavar="ADDRESS", help="train on the workers of this Dask scheduler")
+
+
+def run(args: argparse.Namespace) -> int:
+    from offline_replay.training.sweep import report_sweep, run_sweep
+    from offline_replay.training.sweep_job import Status
+    from offline_replay.training.sweep_plan import plan_sweep
+
+    jobs = plan_sweep(
+        args.base_dir,
+        args.replay_dir,
+        args.configs,
+        games=args.games,
+        seeds=",".join(args.seeds) if args.seeds else 0,
+        runs=args.runs,
+        suffixes=args.suffixes,
+        gin_files=args.gin_files,
+        gin_bindings=args.gin_bindings,
+        skip_bad=args.skip_bad,
+    )
+    base_dir = Path(args.base_dir).expanduser().absolute()
+    outcomes = run_sweep(jobs, base_dir, args.workers, args.scheduler)
+    report_sweep(jobs, outcomes, base_dir)
+    return int(any(outcome.status is Status.FAILED for outcome in outcomes))

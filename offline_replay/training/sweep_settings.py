@@ -1,0 +1,138 @@
+"""What a sweep's run was asked to be, so that one of other settings is never taken for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import re
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from gin import config_parser
+
+from offline_replay.errors import DatasetError, UsageError
+from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.location import Location
+from offline_replay.training.files import read_versioned_json, write_atomically
+from offline_replay.training.gin_files import open_gin_file, require_gin_files
+
+FORMAT = "offline_replay.sweep_run"
+VERSION = 1
+FILE_NAME = "sweep.json"
+ELSEWHERE = "Choose another --base_dir, or delete this folder to train it afresh"
+
+_LENGTH = re.compile(r"(^|\.)(FixedReplay)?Runner\.num_iterations$")
+_CHANGES_NO_SCORE = re.compile(
+    r"Runner\.(keep_checkpoints|show_progress)$|Buffer\.(prefetch|threads|storage)$"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that the seeds of one game and one config share."""
+
+    bindings: dict[str, str]  # the last value of each gin parameter, as text
+    data: str
+    skip_bad: bool
+
+    @property
+    def num_iterations(self) -> int | None:
+        """None unless gin gives it as a plain number."""
+        names = sorted(filter(_LENGTH.search, self.bindings), key=lambda n: "FixedReplay" in n)
+        value = self.bindings[names[-1]] if names else ""
+        return int(value) if value.isdecimal() else None
+
+    def changes_from(self, before: Settings) -> list[str]:
+        """A run can be made longer, so a known length is no change."""
+        changes = ["other data"] if self.data != before.data else []
+        if self.skip_bad != before.skip_bad:
+            changes.append("--skip_bad" if before.skip_bad else "no --skip_bad")
+        for name in sorted(self.bindings.keys() | before.bindings.keys()):
+            old, new = (settings.bindings.get(name, "unset") for settings in (before, self))
+            is_free = _CHANGES_NO_SCORE.search(name) or (
+                self.num_iterations and _LENGTH.search(name)
+            )
+            if old != new and not is_free:
+                changes.append(f"{name} = {old} (now {new})")
+        return changes
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(settings)}
+    write_atomically(folder / FILE_NAME, json.dumps(fields, indent=1))
+
+
+def read_settings(folder: Path) -> Settings:
+    path = folder / FILE_NAME
+    if not path.exists():
+        cause = "it holds a run that no sweep started, so its settings are unknown"
+        raise DatasetError(folder, cause, ELSEWHERE)
+    remedy = "Copy it from another seed of this config, or choose another --base_dir"
+    fields = read_versioned_json(path, FORMAT, VERSION, remedy)
+    try:
+        return Settings(dict(fields["bindings"]), fields["data"], fields["skip_bad"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DatasetError(path, f"a field is missing or wrong ({error})", remedy) from None
+
+
+def data_digest(checkpoints: Sequence[CheckpointFiles]) -> str:
+    """Reads almost nothing, and stays the same when the files are moved or copied."""
+    marks = [
+        [files.suffix, [_mark(files.columns[name]) for name in sorted(files.columns)]]
+        for files in checkpoints
+    ]
+    return hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:16]
+
+
+def _mark(file: Location) -> str:
+    try:
+        size = file.size()
+        if not (size and file.is_local):
+            return str(size)
+        with file.open() as stream:
+            stream.seek(max(0, size - 8))  # A gzip ends with its content's CRC.
+            return f"{size}:{stream.read().hex()}"
+    except DatasetError:  # Training reports it, or skips it.
+        return "unreadable"
+
+
+class GinText(config_parser.ParserDelegate):
+    """Gin files and bindings, parsed without importing what they configure."""
+
+    def __init__(self, files: Sequence[str], bindings: Sequence[str]) -> None:
+        self.bindings: dict[str, str] = {}
+        self.contents: dict[Path, bytes] = {}  # of the files, and of those that they include
+        try:
+            for name in files:
+                self._parse_file(name)
+            self._parse("\n".join(bindings))
+        except SyntaxError as error:
+            raise UsageError(
+                f"The gin configuration cannot be read: {error.msg.rstrip('.')}, "
+                f"in {(error.text or '').strip()!r}. Text needs its own quotes."
+            ) from error
+        except (tokenize.TokenError, UnicodeError) as error:
+            raise UsageError(f"The gin configuration cannot be read: {error}.") from error
+
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
+        return f"@{scoped_configurable_name}{'()' if evaluate else ''}"
+
+    def macro(self, macro_name: str) -> str:
+        return f"%{macro_name}"
+
+    def _parse_file(self, name: str) -> None:
+        require_gin_files([name])
+        with open_gin_file(name) as file:
+            self.contents[Path(file.name)] = Path(file.name).read_bytes()
+            self._parse(file)
+
+    def _parse(self, text: str | TextIO) -> None:
+        for statement in config_parser.ConfigParser(text, self):
+            if isinstance(statement, config_parser.IncludeStatement):
+                self._parse_file(statement.filename)
+            elif isinstance(statement, config_parser.BindingStatement):
+                name = f"{statement.scope}/{statement.selector}.{statement.arg_name}".strip("/.")
+                self.bindings[name] = repr(statement.value)
