@@ -119,7 +119,8 @@ def _prefetch_ahead(table: Array, indices: Array, window: int, stop: int) -> Non
             prefetch(entry)
             continue
         offsets = carray(pointer(entry), 2, np.int64)
-        for line in range(0, min(2 * (offsets[1] - offsets[0]), 4096), _CACHE_LINE):
+        # Clamped first: the index is not checked yet, and a range that overflows never ends.
+        for line in range(0, 2 * max(0, min(offsets[1] - offsets[0], 2048)), _CACHE_LINE):
             prefetch(file[ADDRESS] + offsets[0] + line)
 
 
