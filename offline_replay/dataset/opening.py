@@ -16,8 +16,11 @@ from offline_replay.formats.layouts import CheckpointFiles
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import NpyReader, read_array
 from offline_replay.progress import progress_bar
+from offline_replay.resources import require_memory
 from offline_replay.storage.cache import pack_all
 from offline_replay.storage.frames import check_storage
+
+_SAMPLE = 20  # checkpoints from which the memory that the rest need is estimated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +44,7 @@ def open_checkpoints(
     check_storage(storage)
     checkpoints = []
     with progress_bar("Opening checkpoints", len(found), "file") as bar:
-        for files in found:
+        for number, files in enumerate(found, 1):
             try:
                 if skip_bad and "observation" in files.in_folder - files.columns.keys():
                     raise files.missing("observation")
@@ -50,6 +53,8 @@ def open_checkpoints(
                 if not skip_bad:
                     raise
                 warn_of_skipping(files, error)
+            if number % _SAMPLE == 0:
+                _require_room(checkpoints[-_SAMPLE:], found[number:])
             bar.update()
     if skip_bad:
         checkpoints = _with_sound_frames(checkpoints, storage)
@@ -76,6 +81,14 @@ def warn_about(outlines: Iterable[Outline | None]) -> None:
 
 def warn_of_skipping(files: CheckpointFiles, error: DatasetError) -> None:
     warn(f"Skipping suffix {files.suffix} of {files.folder}. {error.path}: {error.cause}.")
+
+
+def _require_room(opened: Sequence[Checkpoint], pending: Sequence[CheckpointFiles]) -> None:
+    """One checkpoint's small columns always fit, but those of all 15,000 may not."""
+    if opened and pending:
+        size = sum(column.nbytes for one in opened for column in one.columns.values())
+        remedy = "Open fewer checkpoints at a time, with games, runs or suffixes"
+        require_memory(size * len(pending) // len(opened), pending[0].folder, remedy)
 
 
 def _overlaps(outlines: Sequence[Outline]) -> Iterator[str]:

@@ -28,12 +28,13 @@ _MAGIC = b"\x93NUMPY"
 _CHUNK_BYTES = 4 << 20
 
 PLAIN_NUMBER = re.compile("[<>|=]?(b1|[iu][1248]|f[248])")
-_HEADER = re.compile(r"\{[^{}]*\}\s*")
-_HEADER_FIELDS = (
-    re.compile(r"""['"]descr['"] ?: ?['"]([^'"]*)['"]"""),
-    re.compile(r"""['"]fortran_order['"] ?: ?(True|False)"""),
-    re.compile(r"""['"]shape['"] ?: ?\(((?:-?[0-9]{1,30}L?, *)*(?:-?[0-9]{1,30}L?)?)\)"""),
+_SIZE = "-?(?:0|[1-9][0-9]{0,30})L?"
+_FIELDS = (
+    "'descr': ?'(?P<kind>[^']*)'",
+    "'fortran_order': ?(?P<order>True|False)",
+    rf"'shape': ?\((?P<shape>(?:(?:{_SIZE}, ?)+(?:{_SIZE})?)?)\)",
 )
+_HEADER = re.compile(rf"\{{(?:(?:{'|'.join(_FIELDS)})(?:, ?|(?=\}}))){{3}} *\}} *\n? *")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,16 +133,17 @@ class NpyReader(ByteStream):
         self._data_offset = (10 if start[6] == 1 else 12) + length
         text = self.read(length).decode("latin1")
         # Not NumPy's parser: it evaluates the text, and warns about the headers of Python 2.
-        kind, order, shape = (pattern.search(text) for pattern in _HEADER_FIELDS)
-        if not (kind and order and shape and _HEADER.fullmatch(text)):
+        fields = _HEADER.fullmatch(text.replace('"', "'"))
+        if not fields or None in fields.groups():
             if "'descr': [" in text:
                 raise self.damaged("it holds records, and only plain numbers are read")
             raise self.damaged(f"its .npy header is corrupt or truncated ({text.strip()!r:.80})")
-        if not PLAIN_NUMBER.fullmatch(kind[1]):
-            held = "pickled objects" if kind[1] == "|O" else f"the type {kind[1]!r:.20}"
+        kind, order, shape = fields.groups()
+        if not PLAIN_NUMBER.fullmatch(kind):
+            held = "pickled objects" if kind == "|O" else f"the type {kind!r:.20}"
             raise self.damaged(f"it holds {held}, and only plain numbers are read")
-        sizes = tuple(map(int, re.findall("-?[0-9]+", shape[1])))
-        return sizes, order[1] == "True" and len(sizes) > 1, np.dtype(kind[1])
+        sizes = tuple(map(int, re.findall("-?[0-9]+", shape)))
+        return sizes, order == "True" and len(sizes) > 1, np.dtype(kind)
 
     def _check_claims(self) -> None:
         header = self.header

@@ -103,7 +103,7 @@ def _pack(
         path.parent.mkdir(parents=True, exist_ok=True)
         with _alone_with(path, on_progress):
             current = open_current(source)  # another process may have packed it meanwhile
-            if current and not (replacing and current.version_on_disk == replacing.version_on_disk):
+            if current and (replacing is None or _is_mended(current, replacing)):
                 return current
             with progress_bar(f"Packing {source.name}", 100, "%", show=not on_progress) as bar:
                 _write(source, path, on_progress or (lambda f: bar.update(int(100 * f) - bar.n)))
@@ -113,6 +113,14 @@ def _pack(
     if packed.description.source_stamp != source.stamp():
         raise DatasetError(source, "it changed while being packed", "Wait until it is written")
     return packed
+
+
+def _is_mended(current: PackedFile, damaged: PackedFile) -> bool:
+    try:
+        current.check()  # a newer date may come from the very write that damaged it
+    except CacheError:
+        return False
+    return current.version_on_disk != damaged.version_on_disk
 
 
 @contextlib.contextmanager
