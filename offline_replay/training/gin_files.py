@@ -19,6 +19,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+_LOOKED_UP = re.compile(r"[\w./]*((Buffer|Runner)\.\w+|\.game_name|\.seed) = ")
+
 _being_read: list[Path] = []
 
 
@@ -75,6 +77,14 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
             cause = error.msg.splitlines()[-1].strip().rstrip(".")
             problem = f"{cause}, in {(error.text or '').strip()!r}. Text needs its own quotes"
         raise UsageError(f"The gin configuration cannot be read: {problem}.") from error
+
+
+def operative_config() -> str:
+    """Gin's own, which lacks the bindings that we look up for it and pass on."""
+    text = gin.operative_config_str(max_line_length=1000)
+    bound = gin.config_str(max_line_length=1000).splitlines()
+    lacking = [line for line in bound if _LOOKED_UP.match(line) and line not in text.splitlines()]
+    return "\n".join([text, *(["# Also bound:", *lacking] if lacking else [])])
 
 
 @contextlib.contextmanager

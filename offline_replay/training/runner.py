@@ -24,6 +24,7 @@ from offline_replay.sampling.queries import Dataset
 from offline_replay.training import checkpoints, environments, run_data
 from offline_replay.training.building import bound, create_agent, create_environment, describe
 from offline_replay.training.files import write_atomically
+from offline_replay.training.gin_files import operative_config
 from offline_replay.training.playing import require_play_settings, score_games
 from offline_replay.training.results import Iteration, Results, write_results
 from offline_replay.training.resuming import require_same_run
@@ -157,7 +158,7 @@ class FixedReplayRunner(run_experiment.Runner):
     def _save_what_is_used(self) -> None:
         data = {"format": "offline_replay.data", "version": 1, **self._memory.dataset.describe()}
         write_atomically(self._folder / "data.json", json.dumps(data, indent=1))
-        write_atomically(self._folder / "config.gin", gin.operative_config_str())
+        write_atomically(self._folder / "config.gin", operative_config())
         write_results(self._folder, self.results)
 
     @property

@@ -44,7 +44,10 @@ def priorities_changed(run):
 
 def jax_weights(run, iteration):
     bundle, _ = pickle.loads((run / f"checkpoints/{iteration}/bundle.pickle").read_bytes())
-    return {f"online/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(bundle["online_params"]))}
+    return {
+        f"online/{n}": np.asarray(leaf)
+        for n, leaf in enumerate(jax.tree.leaves(bundle["online_params"]))
+    }
 
 
 def tensorflow_weights(run, iteration):
