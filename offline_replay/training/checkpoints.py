@@ -126,7 +126,7 @@ def load_weights(agent: Any, checkpoint: Checkpoint) -> None:
     if hasattr(agent, "get_arrays"):
         agent.set_arrays(_read_arrays(checkpoint.folder), checkpoint.folder, weights_only=True)
     else:
-        with _leaving_replay_alone(agent):
+        with _only_the_learner(agent):
             _unbundle(agent, checkpoint)
 
 
@@ -141,7 +141,7 @@ def start_from(agent: Any, path: Path) -> None:
     elif hasattr(agent, "get_arrays"):
         raise DatasetError(path, "it is a stock agent's", "Train with a config from configs/stock")
     else:
-        with _leaving_replay_alone(agent):
+        with _only_the_learner(agent):
             bundle = pickle.loads(Path(folder, f"ckpt.{number}").read_bytes())
             agent.unbundle(folder, number, bundle)
     agent.training_steps = 0
@@ -161,12 +161,14 @@ def _unbundle(agent: Any, checkpoint: Checkpoint) -> Any:
 
 
 @contextlib.contextmanager
-def _leaving_replay_alone(agent: Any) -> Iterator[None]:
-    agent._replay.load = lambda *args: None
+def _only_the_learner(agent: Any) -> Iterator[None]:
+    """A stock agent's unbundle also loads its buffer and the frames that it last saw."""
+    agent._replay.load, state = lambda *args: None, agent.state
     try:
         yield
     finally:
         del agent._replay.load
+        agent.state = state
 
 
 @contextlib.contextmanager

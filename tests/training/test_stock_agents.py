@@ -103,6 +103,27 @@ def test_a_stock_jax_agent_resumes_starts_from_weights_and_is_evaluated(cartpole
     assert evaluate(load_trained(tmp_path / "a"), episodes=1) == [6.0]
 
 
+def test_a_stock_agent_starts_from_a_checkpoint_of_dopamines_own_runner(cartpole, tmp_path):
+    online = ["ReplayBuffer.max_capacity = 9", "ReplayBuffer.batch_size = 2"]
+    online += ["create_agent.agent_name = 'jax_dqn'", "JaxDQNAgent.seed = 5"]
+    load_gin(["jax_dqn"], [*VECTORS, *online])
+    from dopamine.discrete_domains import gym_lib, run_experiment
+
+    stock = run_experiment.Runner(
+        str(tmp_path / "online"),
+        run_experiment.create_agent,
+        lambda: gym_lib.create_gym_environment("CartPole", "v1"),
+        num_iterations=1,
+        training_steps=1,
+        evaluation_steps=0,
+    )
+    stock.run_experiment()
+    still, start = "create_optimizer.learning_rate = 0.0", tmp_path / "online"
+    train_briefly(tmp_path / "run", cartpole, "jax_dqn", *VECTORS, still, init_checkpoint_dir=start)
+    expected = [np.asarray(leaf) for leaf in jax.tree.leaves(stock._agent.online_params)]
+    np.testing.assert_equal(list(jax_weights(tmp_path / "run", 1).values()), expected)
+
+
 def test_a_subclass_gets_its_own_settings_and_keeps_its_priorities(breakout, tmp_path):
     bindings = [
         USERS,
