@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import socket
 import tempfile
 import threading
@@ -98,8 +99,10 @@ def refuse_both(workers: int | None, scheduler: str | None) -> None:
 
 
 def _connect(distributed: Any, address: str) -> Any:
-    if not address.strip():  # as from an unset shell variable
-        raise UsageError("The scheduler's address is empty. Give one as in tcp://HOST:8786.")
+    # Dask's client can hang on an address that has no port.
+    parts = re.fullmatch(r"(\w+://)?[^\s/]+:(?P<port>[0-9]{1,5})", address)
+    if not (parts and 0 < int(parts["port"]) < 65536):
+        raise UsageError(f"{address!r} is not a scheduler's address. Write it as tcp://HOST:8786.")
     try:
         return distributed.Client(address, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:

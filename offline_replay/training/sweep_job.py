@@ -16,7 +16,7 @@ from typing import TextIO
 
 import filelock
 
-from offline_replay.errors import DatasetError, OfflineReplayError, UsageError
+from offline_replay.errors import DatasetError, OfflineReplayError, UsageError, warn
 from offline_replay.training import results
 from offline_replay.training.sweep_settings import (
     ELSEWHERE,
@@ -94,6 +94,7 @@ def run_job(job: Job, stopping: threading.Event | None = None) -> Outcome:
         job.folder.mkdir(parents=True, exist_ok=True)
         with (job.folder / LOG_NAME).open("a", encoding="utf-8", buffering=1) as log:
             if not _take_folder(job.folder, log):
+                warn(f"Another process is training in {job.folder}. Waiting for it to end.")
                 _note(log, "another process is training here; waiting for it")
                 while not _take_folder(job.folder, log):
                     _pause(stopping)

@@ -225,7 +225,7 @@ def test_it_waits_for_a_train_command_that_has_the_folder():
     job = as_if_trained(plan()[0], iterations=1)
     log = job.folder / "train.log"
     with ThreadPoolExecutor(1) as pool:
-        with filelock.FileLock(job.folder / ".train.lock"):
+        with filelock.FileLock(job.folder / ".train.lock"), pytest.warns(match="Waiting for it"):
             outcome = pool.submit(run_job, job)
             wait_for(lambda: log.exists() and "waiting" in log.read_text())
             as_if_trained(job)
