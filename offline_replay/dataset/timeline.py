@@ -190,4 +190,5 @@ class Timeline:
 
     def _times(self, slots: Iterable[int]) -> Array:
         array = np.fromiter(slots, np.int64)
-        return self._ring.time(array[array < self._ring.filled])
+        times: Array = self._ring.time(array[array < self._ring.filled])
+        return times

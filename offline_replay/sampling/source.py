@@ -61,6 +61,8 @@ class BatchSource(abc.ABC):
         self._game_ids = np.array([ids.get(n or "", -1) for n in names], np.int32)[table.file]
         self._has_several_games = len(set(names)) > 1
         self._by_game = GameRanks(self._steps, self._game_ids) if options.balance_games else None
+        if not options.full_action_set:
+            _require_one_numbering(corpus, files)
         self._action_map = _full_action_map(corpus, files) if options.full_action_set else None
 
     def __len__(self) -> int:
@@ -159,12 +161,25 @@ def _first_item(batch: Any) -> Any:
     return batch[0]
 
 
+def _require_one_numbering(corpus: Corpus, files: list[int]) -> None:
+    is_full: dict[str | None, bool] = {}
+    for checkpoint in (corpus.checkpoints[file] for file in files):
+        own = checkpoint.full_action_set
+        if find_game(checkpoint.game or "") and is_full.setdefault(checkpoint.game, own) != own:
+            raise DatasetError(
+                checkpoint.files.columns["action"],
+                f"some files of {checkpoint.game} number their actions in its minimal set, and "
+                "others in the full set",
+                "Pass full_action_set=True, or export them together first",
+            )
+
+
 def _full_action_map(corpus: Corpus, files: list[int]) -> Array:
     """For each file, the number in ALE's full set of each action as stored."""
     mapping = np.zeros((len(corpus.checkpoints), len(FULL_ACTION_NAMES)), np.int64)
     for file in files:
         checkpoint = corpus.checkpoints[file]
-        actions = full_set_numbers(checkpoint.game, checkpoint.full_action_set, checkpoint.folder)
+        actions = _full_set_numbers(checkpoint.game, checkpoint.full_action_set, checkpoint.folder)
         stored = checkpoint.columns["action"][: checkpoint.ring.filled]
         if stored.dtype.kind not in "iu" or stored.min() < 0 or stored.max() >= len(actions):
             cause = f"its actions do not fit the {len(actions)} of {checkpoint.game}"
@@ -173,7 +188,7 @@ def _full_action_map(corpus: Corpus, files: list[int]) -> Array:
     return mapping
 
 
-def full_set_numbers(game: str | None, is_full_set: bool, folder: object) -> tuple[int, ...]:
+def _full_set_numbers(game: str | None, is_full_set: bool, folder: object) -> tuple[int, ...]:
     if is_full_set:
         return tuple(range(len(FULL_ACTION_NAMES)))
     if not find_game(game or ""):

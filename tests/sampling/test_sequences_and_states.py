@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from offline_replay import DatasetError, open_dataset
+from offline_replay import DatasetError, export, open_dataset
 from tests.stock_logs import Plan, plans, write
 
 
@@ -149,3 +149,13 @@ def test_sources_and_batches_pickle_without_their_frames(games, storage):
     assert batch.state[0, ..., -1].tobytes() not in pickled
     for copy in (pickle.loads(pickled).sample(9), pickle.loads(pickle.dumps(batch))):
         assert copy._fields == batch._fields and all(map(np.array_equal, copy, batch))
+
+
+def test_two_numberings_of_one_games_actions_are_never_mixed(games, tmp_path):
+    logs = open_dataset(games, games="Pong")
+    export(logs, tmp_path / "shards", "shards", shards=1)
+    both = open_dataset([games / "Pong", tmp_path / "shards"])
+    with pytest.raises(DatasetError, match="full_action_set=True"):
+        both.states()
+    first, second = np.split(both.states(full_action_set=True)[:].action, 2)
+    assert np.array_equal(first, second)
