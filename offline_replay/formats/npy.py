@@ -133,8 +133,8 @@ class NpyReader(ByteStream):
         self._data_offset = (10 if start[6] == 1 else 12) + length
         text = self.read(length).decode("latin1")
         # Not NumPy's parser: it evaluates the text, and warns about the headers of Python 2.
-        fields = _HEADER.fullmatch(text.replace('"', "'"))
-        if not fields or None in fields.groups():
+        fields = _HEADER.fullmatch(text if "'" in text else text.replace('"', "'"))
+        if not fields or None in fields.groups() or len(text) < length:
             if "'descr': [" in text:
                 raise self.damaged("it holds records, and only plain numbers are read")
             raise self.damaged(f"its .npy header is corrupt or truncated ({text.strip()!r:.80})")

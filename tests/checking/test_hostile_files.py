@@ -136,6 +136,8 @@ def test_a_pickle_above_the_size_limit(log, monkeypatch):
         ("observation", npy_header((59, 0)), "impossible shape"),
         ("action", npy_header((npy.MAX_ROWS + 1,)), "above the limit"),
         ("action", npy_header((npy.MAX_ROWS,), "<i8"), "bytes cannot hold"),
+        ("action", npy_header((0,))[:-5], "corrupt or truncated"),
+        ("action", npy_header((59,)).replace(b"'|", b'"|'), "corrupt or truncated"),
         ("action", npy_header((-1,)), "impossible shape"),
         ("action", npy_header((59,), "|V2000000000"), "only plain numbers"),
         ("action", npy_header((59,), "(99999,99999)u1"), "only plain numbers"),
