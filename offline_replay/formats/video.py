@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import GifImagePlugin, Image
@@ -83,7 +86,8 @@ def _gif(path: Path, fps: float) -> Iterator[AddPicture]:
 
 @contextlib.contextmanager
 def _mp4(path: Path, fps: float) -> Iterator[AddPicture]:
-    ffmpeg, encoder = import_extra("imageio_ffmpeg", "video"), None
+    # imageio's own pipe to ffmpeg ignores its exit status, and forks, which can hang after JAX.
+    encoder: Any = None
 
     def add(picture: Array) -> None:
         nonlocal encoder
@@ -91,20 +95,24 @@ def _mp4(path: Path, fps: float) -> Iterator[AddPicture]:
         # H.264 needs even sides.
         even = np.pad(np.atleast_3d(picture), ((0, height % 2), (0, width % 2), (0, 0)))
         if encoder is None:
-            encoder = ffmpeg.write_frames(
-                str(path.absolute()),
-                (even.shape[1], even.shape[0]),
-                pix_fmt_in="gray" if even.shape[2] == 1 else "rgb24",
-                fps=fps,
-                quality=7,
-                macro_block_size=2,
-                ffmpeg_log_level="error",
-            )
-            encoder.send(None)
-        encoder.send(np.ascontiguousarray(even))
+            command = [
+                *(import_extra("imageio_ffmpeg", "video").get_ffmpeg_exe(), "-y", "-v", "error"),
+                *("-f", "rawvideo", "-pix_fmt", "gray" if even.shape[2] == 1 else "rgb24"),
+                *("-s", f"{even.shape[1]}x{even.shape[0]}", "-r", str(fps), "-i", "-"),
+                *("-c:v", "libx264", "-crf", "15", "-pix_fmt", "yuv420p", str(path.absolute())),
+            ]
+            encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=complaints)
+        encoder.stdin.write(even.tobytes())
 
-    try:
-        yield add
-    finally:
-        if encoder is not None:
-            encoder.close()
+    with tempfile.TemporaryFile() as complaints:
+        try:
+            with contextlib.suppress(BrokenPipeError):  # ffmpeg has failed, and says why below
+                yield add
+        finally:
+            if encoder is not None:
+                encoder.communicate()
+        if encoder is not None and encoder.returncode:
+            complaints.seek(0)
+            reason = " ".join(complaints.read(300).decode(errors="replace").split())
+            cause = f"ffmpeg could not write the video there ({reason or encoder.returncode})"
+            raise DatasetError(path.parent, cause, "Check the disk's free space, or write a .gif")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from offline_replay import open_dataset
+from offline_replay import DatasetError, open_dataset
 from offline_replay.dataset import summary
 from offline_replay.dataset.playback import captioned_pictures, captions
 from offline_replay.dataset.summary_plot import draw_summaries
@@ -298,6 +298,15 @@ def test_an_interrupted_video_keeps_the_old_file(tmp_path):
         add(np.zeros((4, 4), np.uint8))
         raise KeyboardInterrupt
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_video_that_ffmpeg_fails_on_is_an_error(tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    failing = pytest.raises(DatasetError, match="ffmpeg could not")
+    with failing, video_writer(tmp_path / "a.mp4", 15) as add:
+        for _ in range(20):
+            add(np.zeros((2, 40_000), np.uint8))  # wider than H.264 allows
+    assert not list(tmp_path.iterdir())
 
 
 IMPORTS = """
