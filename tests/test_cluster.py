@@ -27,8 +27,8 @@ from offline_replay.storage import cache
 
 write_packed, written = cache.write_packed, []
 
-def write_half(source, file, on_progress):
-    write_packed(source, file, on_progress)
+def write_half(source, file, *rest):
+    write_packed(source, file, *rest)
     written.append(source)
     if len(written) == 2:
         file.truncate(file.tell() // 2)

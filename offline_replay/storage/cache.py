@@ -7,7 +7,9 @@ import enum
 import functools
 import hashlib
 import os
+import re
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from offline_replay.storage.packed_file import VERSION, PackedFile
 from offline_replay.storage.packing import write_packed
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
+_NEIGHBOURS, _DICTIONARIES_TRIED = 64, 8
 
 
 class State(enum.Enum):
@@ -147,12 +150,25 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
     partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
-            write_packed(source, file, on_progress)
+            write_packed(source, file, on_progress, _neighbours_dictionaries(source))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _neighbours_dictionaries(source: Location) -> Iterator[bytes]:
+    """Those of the packed suffixes before this one, the most used first."""
+    name = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", source.name)
+    if name is None:
+        return
+    uses: Counter[bytes] = Counter()
+    for suffix in range(max(0, int(name[2]) - _NEIGHBOURS), int(name[2])):
+        path = packed_path(source.parent / f"{name[1]}{suffix}{name[3]}")
+        with contextlib.suppress(OSError, CacheError):
+            uses[PackedFile(path).dictionary()] += 1
+    yield from (content for content, _ in uses.most_common(_DICTIONARIES_TRIED) if content)
 
 
 def _cache_failure(source: Location, error: OSError) -> CacheError:

@@ -72,10 +72,10 @@ class PackedFrames:
 
     def placement(self) -> Placement:
         if self._placement is None:
-            from offline_replay.storage.zstd_library import Dictionary
+            from offline_replay.storage.zstd_library import load_dictionary
 
             content = self._read(PackedFile.dictionary)
-            file, dictionary = self._current(), Dictionary(content) if content else None
+            file, dictionary = self._current(), load_dictionary(content) if content else None
             self._placement = Placement(
                 first=0,
                 stop=self.header.rows,
@@ -130,6 +130,9 @@ class MemoryFrames:
     def __reduce__(self) -> tuple[Any, ...]:
         # Other processes share the packed file, where each would copy the raw frames.
         return PackedFrames, (self.source, self.header, self._stamp)
+
+    def __deepcopy__(self, _memo: object) -> MemoryFrames:
+        return self  # gin copies every bound value, and the copy must stay in memory
 
     @property
     def bytes_to_load(self) -> int:

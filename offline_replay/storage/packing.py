@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -12,34 +12,38 @@ from zlib_ng import zlib_ng
 
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import Array, NpyReader
+from offline_replay.storage import dictionaries
 from offline_replay.storage.packed_file import PREAMBLE, Description, checksum_seed, write_section
 
 SIZE_LIMIT = 1.25  # times the source file
 
 # A state and its successor always span exactly two blocks of four frames. Larger blocks
 # compress better and decode slower, so they are used only to keep to the size limit.
-_BLOCK_GROWTH = (1, 2, 4, 8)
+_MAX_BLOCK_GROWTH = 8
 _MIN_BLOCK_ROWS = 4
 _MIN_BLOCK_BYTES = 2048
 _MAX_BLOCK_BYTES = 1 << 20
 _CHUNK_BYTES = 4 << 20
 _TRAINING_BYTES = 96 << 20  # the dictionary learns from this much of the file's start
-_SAMPLE_BYTES = 16 << 20
-_DICTIONARY_BYTES = 250_000
 _SMALL_SOURCE_BYTES = 32_000  # below this, neither a dictionary nor a second try pays
 _TRIAL_SOURCE_BYTES = 4 << 20  # enough of the source to judge the size by
 
 
-def write_packed(source: Location, file: BinaryIO, on_progress: Callable[[float], object]) -> None:
-    """Fills `file`, and reports the fraction done as it goes."""
-    stamp, size = source.stamp(), source.size()
-    for growth in _BLOCK_GROWTH:
+def write_packed(
+    source: Location,
+    file: BinaryIO,
+    on_progress: Callable[[float], object],
+    neighbours: Iterable[bytes] = (),
+) -> None:
+    """Fills `file`, and reports the fraction done. `neighbours` are dictionaries to try."""
+    stamp, size, growth = source.stamp(), source.size(), 1
+    while True:
         file.seek(0)
         file.truncate()
         with NpyReader(source) as reader:
             packer = _Packer(reader, file, growth, size)
-            may_retry = growth != _BLOCK_GROWTH[-1] and not packer.source_is_small
-            for fraction in packer.write_blocks():
+            may_retry = growth < _MAX_BLOCK_GROWTH and not packer.source_is_small
+            for fraction in packer.write_blocks(neighbours):
                 on_progress(fraction)
                 if may_retry and packer.is_too_large(_TRIAL_SOURCE_BYTES):
                     break
@@ -47,6 +51,7 @@ def write_packed(source: Location, file: BinaryIO, on_progress: Callable[[float]
                 packer.write_tail(stamp)
                 if not (may_retry and packer.is_too_large()):
                     return
+        growth, neighbours = growth * (1 if packer.shares_dictionary else 2), ()
 
 
 class _Packer:
@@ -57,8 +62,8 @@ class _Packer:
         self._block_rows = max(1, min(rows, _MAX_BLOCK_BYTES // row_bytes))
         self._block_bytes = self._block_rows * row_bytes
         self.source_is_small = size is not None and size < _SMALL_SOURCE_BYTES
-        self._dictionary_bytes = min(_DICTIONARY_BYTES, size or _DICTIONARY_BYTES)
-        self._dictionary = b""
+        self._dictionary_bytes = min(dictionaries.MAX_BYTES, size or dictionaries.MAX_BYTES)
+        self._dictionary, self.shares_dictionary = b"", False
         self._sizes = [np.array([len(PREAMBLE)])]
         self._blanks = [np.zeros(0, bool)]
 
@@ -67,10 +72,11 @@ class _Packer:
         index_bytes = 8 * sum(map(len, self._sizes)) if after else 0
         return read > after and self._file.tell() + index_bytes > SIZE_LIMIT * read
 
-    def write_blocks(self) -> Iterator[float]:
+    def write_blocks(self, neighbours: Iterable[bytes]) -> Iterator[float]:
         chunks = self._chunks()
         first_chunks = list(itertools.islice(chunks, _TRAINING_BYTES // _CHUNK_BYTES))
-        compressor = self._compressor(first_chunks)
+        self._choose_dictionary(first_chunks, neighbours)
+        compressor = dictionaries.make_compressor(self._dictionary, self._block_bytes)
         self._file.write(PREAMBLE)
         rows = 0
         while (chunk := first_chunks.pop(0) if first_chunks else next(chunks, None)) is not None:
@@ -97,30 +103,13 @@ class _Packer:
         while len(chunk := self._reader.read_rows(rows)):
             yield chunk.reshape(len(chunk), -1).view(np.uint8)
 
-    def _compressor(self, chunks: list[Array]) -> zstandard.ZstdCompressor:
-        # Small tables, because zstd copies them from the dictionary for every block.
-        parameters = zstandard.ZstdCompressionParameters.from_level(
-            3, source_size=self._block_bytes, dict_size=self._dictionary_bytes,
-            min_match=6, hash_log=15, chain_log=14, write_dict_id=False, write_content_size=False,
-        )  # fmt: skip
-        dictionary = None if self.source_is_small else self._train_dictionary(chunks)
-        if dictionary is not None:
-            self._dictionary = dictionary.as_bytes()
-            dictionary.precompute_compress(compression_params=parameters)
-        return zstandard.ZstdCompressor(compression_params=parameters, dict_data=dictionary)
-
-    def _train_dictionary(self, chunks: list[Array]) -> zstandard.ZstdCompressionDict | None:
+    def _choose_dictionary(self, chunks: list[Array], neighbours: Iterable[bytes]) -> None:
         rows = self._block_rows
         blocks = [c[start : start + rows] for c in chunks for start in range(0, len(c), rows)]
-        stride = 1 + len(blocks) * self._block_bytes // _SAMPLE_BYTES
-        # Segments as long as a frame let most of a frame be one match.
-        segment = min(max(self._header.row_bytes, 256), self._dictionary_bytes // 4)
-        try:
-            return zstandard.train_dictionary(
-                self._dictionary_bytes, [b.tobytes() for b in blocks[::stride]], k=segment, d=8
-            )
-        except zstandard.ZstdError:  # too few blocks to learn from
-            return None
+        if blocks and not self.source_is_small:
+            shared = dictionaries.find_shareable(blocks, self._dictionary_bytes, neighbours)
+            self.shares_dictionary = shared is not None
+            self._dictionary = shared or dictionaries.train(blocks, self._dictionary_bytes)
 
     def _write_chunk(
         self, compressor: zstandard.ZstdCompressor, chunk: Array, first_block: int

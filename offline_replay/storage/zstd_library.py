@@ -7,6 +7,7 @@ library for cffi, and this takes the functions from there.
 
 from __future__ import annotations
 
+import hashlib
 import threading
 import weakref
 from typing import Any
@@ -37,6 +38,15 @@ class Dictionary:
         self.address = _address(handle)
         # Not at exit: a prefetching thread may still be decoding then.
         weakref.finalize(self, _lib.ZSTD_freeDDict, handle).atexit = False
+
+
+_LOADED: weakref.WeakValueDictionary[bytes, Dictionary] = weakref.WeakValueDictionary()
+
+
+def load_dictionary(content: bytes) -> Dictionary:
+    """Files with equal dictionaries get one object, which then stays in the processor's caches."""
+    key = hashlib.sha256(content).digest()
+    return _LOADED.get(key) or _LOADED.setdefault(key, Dictionary(content))
 
 
 class Workspace(threading.local):

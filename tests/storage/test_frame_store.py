@@ -89,3 +89,14 @@ assert dataset.states()[:].state[:, 0, -1].tolist() == list(range(1, 961))
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)),
         check=True,
     )
+
+
+def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path):
+    rng = np.random.default_rng(0)
+    scenes = rng.integers(0, 256, (2, 30, 40, 40), np.uint8)
+    arrays = [scenes[level][rng.integers(30, size=3000)] for level in (0, 0, 1, 1)]
+    files = [stored(tmp_path / f"frames_{n}.gz", array) for n, array in enumerate(arrays)]
+    first, second, third, fourth = (file.placement().dictionary for file in files)
+    assert 0 != first == second != third == fourth
+    store = FrameStore(files, np.arange(4) * 3000)
+    assert np.array_equal(store.read(np.arange(12_000)), np.concatenate(arrays))

@@ -1,0 +1,61 @@
+"""Compresses blocks with a dictionary: a new one, or one that a neighbouring file already has.
+
+Sharing is for speed. Fifty dictionaries do not fit a processor's caches, and switching
+between them makes a batch from a whole run 1.5 to 2 times as slow as one from a single file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import zstandard
+
+from offline_replay.formats.npy import Array
+
+MAX_BYTES = 250_000
+_SAMPLE_BYTES = 16 << 20
+_TRIAL_BYTES = 8 << 20
+_SHARING_TOLERANCE = 1.1  # times the size that a new dictionary gives
+
+
+def make_compressor(dictionary: bytes, block_bytes: int) -> zstandard.ZstdCompressor:
+    # Small tables, because zstd copies them from the dictionary for every block.
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        3, source_size=block_bytes, dict_size=len(dictionary),
+        min_match=6, hash_log=15, chain_log=14, write_dict_id=False, write_content_size=False,
+    )  # fmt: skip
+    prepared = zstandard.ZstdCompressionDict(dictionary) if dictionary else None
+    if prepared is not None:
+        prepared.precompute_compress(compression_params=parameters)
+    return zstandard.ZstdCompressor(compression_params=parameters, dict_data=prepared)
+
+
+def train(blocks: Sequence[Array], size: int) -> bytes:
+    """Each block is rows of bytes. Gives no dictionary if there are too few to learn from."""
+    # Segments as long as a frame let most of a frame be one match.
+    segment = min(max(blocks[0].shape[1], 256), size // 4)
+    samples = [block.tobytes() for block in _spread(blocks, _SAMPLE_BYTES)]
+    try:
+        return zstandard.train_dictionary(size, [*samples], k=segment, d=8).as_bytes()
+    except zstandard.ZstdError:
+        return b""
+
+
+def find_shareable(blocks: Sequence[Array], size: int, candidates: Iterable[bytes]) -> bytes | None:
+    """The first candidate that does nearly as well as a new one, on blocks that neither saw."""
+    half = (len(blocks) + 1) // 2
+    unseen, limit = _spread(blocks[half:] or blocks, _TRIAL_BYTES), 0.0
+
+    def compressed_size(dictionary: bytes) -> int:
+        compressor = make_compressor(dictionary, blocks[0].nbytes)
+        return sum(len(compressor.compress(block.data)) for block in unseen)
+
+    for candidate in candidates:
+        limit = limit or _SHARING_TOLERANCE * compressed_size(train(blocks[:half], size))
+        if compressed_size(candidate) <= limit:
+            return candidate
+    return None
+
+
+def _spread(blocks: Sequence[Array], budget: int) -> Sequence[Array]:
+    return blocks[:: 1 + len(blocks) * blocks[0].nbytes // budget]
