@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,11 +59,11 @@ def concatenate(tables: Sequence[EpisodeTable]) -> EpisodeTable:
     return EpisodeTable(**{n: np.concatenate([vars(table)[n] for table in tables]) for n in names})
 
 
-def sum_rewards(rewards: Array | None, starts: Array, lengths: Array) -> Array:
-    """Over spans of a column in time order, and over the parts of a vector reward."""
-    if rewards is None or not len(starts):
+def sum_rewards(rewards: Array | None, starts: Array) -> Array:
+    """From each start to the next, in a column in time order. The padding between adds nothing."""
+    if rewards is None:
         return np.full(len(starts), np.nan)
-    edges = np.stack([starts, starts + lengths], axis=1).ravel()
-    sums: Array = np.add.reduceat(rewards[: edges[-1]], edges[:-1], axis=0, dtype=np.float64)[::2]
-    totals: Array = sums.reshape(len(starts), -1).sum(axis=1)
-    return totals
+    flat, width = rewards.reshape(-1), math.prod(rewards.shape[1:])
+    earned = np.flatnonzero(flat != 0)  # few, in Atari
+    episodes = starts.searchsorted(earned // width, "right")
+    return np.bincount(episodes, flat[earned], len(starts) + 1)[1:].astype(np.float64)

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable, concatenate, sum_rewards
+from offline_replay.dataset.episode_table import EpisodeTable, concatenate
 from offline_replay.formats.npy import Array
 
 
@@ -29,8 +29,7 @@ def cut_to_slots(corpus: Corpus, table: EpisodeTable, first: int, stop: int) -> 
         for piece in np.flatnonzero(np.isnan(pieces.reward_sum)):
             checkpoint = corpus.checkpoints[pieces.file[piece]]
             slots = checkpoint.ring.slot(pieces.start[piece] + np.arange(pieces.length[piece]))
-            rewards, length = checkpoint.columns["reward"][slots], pieces.length[[piece]]
-            pieces.reward_sum[piece] = sum_rewards(rewards, np.array([0]), length)[0]
+            pieces.reward_sum[piece] = checkpoint.columns["reward"][slots].sum(dtype=np.float64)
     return pieces
 
 

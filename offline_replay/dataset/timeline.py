@@ -87,7 +87,7 @@ class Timeline:
         if rewards is not None:
             rewards = self._ring.in_time_order(rewards)
             self._check_rewards(rewards)
-        files, sums = np.zeros(len(starts), np.int64), sum_rewards(rewards, starts, lengths)
+        files, sums = np.zeros(len(starts), np.int64), sum_rewards(rewards, starts)
         return EpisodeTable(files, starts, lengths, has_start, has_end, terminated, sums, wall)
 
     def _check_rewards(self, rewards: Array) -> None:
