@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -12,9 +13,9 @@ import numpy as np
 
 from offline_replay.adapters import gin_selections, sampler_state
 from offline_replay.adapters.buffer_data import open_files
+from offline_replay.adapters.buffer_store import Store, settle_signature
 from offline_replay.adapters.dopamine_base import (
     OutOfGraphReplayBuffer,
-    ReplayElement,
     circular_replay_buffer,
     not_found,
 )
@@ -24,12 +25,13 @@ from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
 from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
-from offline_replay.formats.layouts import CORE_COLUMNS, suffix_of
+from offline_replay.formats.layouts import suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import Array
 from offline_replay.sampling.prefetch import Prefetcher
 from offline_replay.sampling.queries import Dataset
 from offline_replay.sampling.transitions import Transitions
+from offline_replay.storage.frames import check_storage
 
 _UNLIMITED = 1 << 62
 
@@ -75,6 +77,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         replay_file_end_index: int | None = None,
         replay_transitions_start_index: int = 0,
     ) -> None:
+        if isinstance(observation_shape, str | os.PathLike):
+            raise UsageError("The first argument is observation_shape. Pass the path as data_dir=.")
         given = {
             "observation_shape": observation_shape, "stack_size": stack_size,
             "replay_capacity": replay_capacity, "batch_size": batch_size,
@@ -94,16 +98,22 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         self._seed, self._prefetch, self._threads = seed, prefetch, threads
         self._selection = selection
         self._dataset: Dataset | None = None
-        self._files: Dataset | None = None  # all of data_dir
+        self._selected: Dataset | None = None  # all that is used of data_dir
+        self._only_suffix: str | None = None
         self._loaded_from: list[str] | None = None
         self._transitions: Transitions | None = None
         self._seconds_sampling = 0.0
         self._warned_about_add = False
-        self._row_range = (replay_transitions_start_index, self._asked.get("replay_capacity"))
+        check_storage(storage)
+        choice = (suffixes, replay_suffix, replay_file_start_index, replay_file_end_index)
+        row_range = (replay_transitions_start_index, self._asked.get("replay_capacity"))
         if data_dir is not None:
-            file_range = (replay_suffix, replay_file_start_index, replay_file_end_index)
-            self._files = open_files(data_dir, suffixes, *file_range, storage, skip_bad)
-            self._use_files(self._files)
+            files = open_files(data_dir, *choice, storage, skip_bad)
+            files = files if row_range == (0, None) else files.rows(*row_range)
+            self._selected = gin_selections.apply(files, selection)
+            self._use_files(self._selected, None)
+        elif any(part is not None for part in choice) or replay_transitions_start_index:
+            raise UsageError("Suffixes and rows are chosen from data_dir, so give data_dir too.")
 
     @property
     def dataset(self) -> Dataset:
@@ -133,6 +143,13 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         terminals: Array = np.where(rows >= 0, self._store["terminal"][np.maximum(rows, 0)], 0)
         return terminals.astype(self._terminal_dtype)
 
+    def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
+        """Raw rows, wrapping round within the file that holds the last of them."""
+        corpus = self.dataset._corpus
+        (file,), _ = corpus.locate(np.array([end_index - 1]))
+        base = corpus.bases[file]
+        return array[base + (np.arange(start_index, end_index) - base) % corpus.rows[file]]
+
     def sample_index_batch(self, batch_size: int) -> list[int]:
         indices: list[int] = self._source()._indices(self._draw_now(batch_size)).tolist()
         return indices
@@ -141,6 +158,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         self, batch_size: int | None = None, indices: Any = None
     ) -> tuple[Array, ...]:
         started, source = time.perf_counter(), self._source()
+        if (
+            indices is None
+            and type(self).sample_index_batch is not FixedReplayBuffer.sample_index_batch
+        ):
+            indices = self.sample_index_batch(batch_size or self._batch_size)  # a subclass's
         if indices is not None:
             if batch_size not in (None, len(indices)):
                 raise UsageError(f"batch_size is {batch_size}, but {len(indices)} indices came.")
@@ -169,7 +191,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             cause = "it holds replay logs, and nothing is ever written among those"
             raise DatasetError(folder, cause, "Save the agent's checkpoints in another folder")
         self._source()
-        state = {"data": self.dataset.fingerprint(), "loaded_from": self._loaded_from}
+        state = {
+            "data": self._fingerprint(),
+            "loaded_from": self._loaded_from,
+            "only_suffix": self._only_suffix,
+        }
         path = sampler_state.state_path(folder.path, iteration_number)
         sampler_state.write_state(path, state | self._batches.state())
         stale = int(iteration_number) - self._checkpoint_duration
@@ -183,33 +209,40 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             state = sampler_state.read_state(path)
             if self._dataset is None and state["loaded_from"]:
                 self.load(*state["loaded_from"])
-            if state["data"] != self.dataset.fingerprint():
+            if state["data"] != self._fingerprint():
                 remedy = "Resume with the same data and selection, or start in a new folder"
                 raise DatasetError(path, "it was saved while sampling other data", remedy)
+            if state["only_suffix"] is None:
+                self.reload_buffer()
+            else:
+                self.load_single_buffer(state["only_suffix"])
             self._source()
             self._batches.rewind()
             self._set_state(state)
-        elif self._files is not None:
+        elif self._selected is not None:
             raise not_found(f"Missing file: {path}. A buffer with data_dir loads no other data.")
         else:
             self._load_checkpoint(folder, suffix)
 
     def load_single_buffer(self, suffix: int | str) -> None:
         """From batch_rl: samples only this suffix of `data_dir`, until `reload_buffer`."""
-        if self._files is None:
+        if self._selected is None:
             raise UsageError("load_single_buffer needs data_dir. Use load(folder, suffix).")
-        self._use_files(self._files.select(suffixes=suffix))
+        self._use_files(self._selected.select(suffixes=suffix), str(suffix))
 
     def reload_buffer(self, num_buffers: int | None = None) -> None:
         """From batch_rl, where it swaps files in. Here all of them are always at hand."""
-        if self._files is not None and self._in_use is not self._files:
-            self._use_files(self._files)
+        if self._selected is not None and self._only_suffix is not None:
+            self._use_files(self._selected, None)
 
     reload_data = reload_buffer
 
     def _create_storage(self) -> None:
         signature = self.get_storage_signature()
         self._store: dict[str, Any] = {e.name: np.empty((0, *e.shape), e.type) for e in signature}
+
+    def _fingerprint(self) -> str:
+        return (self.dataset if self._selected is None else self._selected).fingerprint()
 
     def _load_checkpoint(self, folder: Location, suffix: int | str) -> None:
         extras = [element.name for element in self._asked.get("extra_storage_types", ())]
@@ -218,51 +251,36 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         except MissingFileError as error:
             raise not_found(f"Missing file: {error}") from None
         self._use(gin_selections.apply(Dataset(Corpus([checkpoint])), self._selection))
-        self._store, self.episode_end_indices = arrays, episode_ends
+        self._store, self.episode_end_indices = Store(arrays), episode_ends
         self._loaded_from = [str(folder), str(suffix)]
 
-    def _use_files(self, files: Dataset) -> None:
-        dataset = files if self._row_range == (0, None) else files.rows(*self._row_range)
-        self._use(gin_selections.apply(dataset, self._selection))
-        self._in_use, corpus = files, self.dataset._corpus
-        self._store = {name: ColumnView(corpus, name) for name in corpus.schema}
+    def _use_files(self, dataset: Dataset, only_suffix: str | None) -> None:
+        self._use(dataset)
+        self._only_suffix, corpus = only_suffix, dataset._corpus
+        self._store = Store({name: ColumnView(corpus, name) for name in corpus.schema})
         self.episode_end_indices = set(corpus.episode_end_indices().tolist())
         self._source()  # so that packing, and any error, comes now
 
     def _use(self, dataset: Dataset) -> None:
-        self._adopt_shapes(dataset)
+        signature = settle_signature(dataset._corpus, self._asked)
         if self._transitions is not None:  # carry the generator on
             self._batches.rewind()
             self._seed = int(self._transitions._rng.integers(_UNLIMITED))
         self._dataset, self._transitions = dataset, None
-        rings = [checkpoint.ring for checkpoint in dataset.checkpoints]
-        self._replay_capacity = sum(ring.rows for ring in rings)
-        count = rings[0].add_count if len(rings) == 1 else sum(ring.filled for ring in rings)
-        self.add_count = np.array(count)
-        self.invalid_range = circular_replay_buffer.invalid_range(
-            self.cursor(), self._replay_capacity, self._stack_size, self._update_horizon
-        )
-
-    def _adopt_shapes(self, dataset: Dataset) -> None:
-        dataset._corpus.require(*CORE_COLUMNS)
-        columns = dataset.columns
-        extras = self._asked.get("extra_storage_types")
-        if extras is None:
-            extras = [ReplayElement(n, *columns[n]) for n in columns if n not in CORE_COLUMNS]
-        asked = {n: self._asked.get(f"{n}_shape") for n in CORE_COLUMNS}
-        for name, shape in (asked | {extra.name: extra.shape for extra in extras}).items():
-            dataset._corpus.require(name)
-            if shape is not None and tuple(shape) != columns[name][0]:
-                raise DatasetError(
-                    dataset.checkpoints[0].files.columns[name],
-                    f"its rows have shape {columns[name][0]}, but the buffer was given {shape}",
-                    "Give the files' shape, or leave the shape out",
-                )
-        for name in CORE_COLUMNS:
-            setattr(self, f"_{name}_shape", columns[name][0])
-            setattr(self, f"_{name}_dtype", self._asked.get(f"{name}_dtype", columns[name][1].type))
-        self._state_shape = (*columns["observation"][0], self._stack_size)
-        self._extra_storage_types = list(extras)
+        for name, shape, dtype in signature[:4]:
+            vars(self).update({f"_{name}_shape": shape, f"_{name}_dtype": dtype})
+        self._state_shape = (*signature[0].shape, self._stack_size)
+        self._extra_storage_types = signature[4:]
+        ring, *others = (checkpoint.ring for checkpoint in dataset.checkpoints)
+        self._replay_capacity = ring.rows + sum(other.rows for other in others)
+        if others:  # there is no one cursor
+            self.add_count = np.array(ring.filled + sum(other.filled for other in others))
+            self.invalid_range = np.zeros(0, np.int64)
+        else:
+            self.add_count = np.array(ring.add_count)
+            self.invalid_range = circular_replay_buffer.invalid_range(
+                self.cursor(), ring.rows, self._stack_size, self._update_horizon
+            )
 
     def _source(self) -> Transitions:
         if self._transitions is None:
@@ -279,10 +297,10 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         elements = FixedReplayBuffer.get_transition_elements(self)
         names = [e.name for e in elements[:8]] + [source._extras[e.name] for e in elements[8:]]
         self._layout = [(n, np.dtype(e.type)) for n, e in zip(names, elements, strict=True)]
+        draw = functools.partial(self._draw, self._batch_size)
         self._batches = Prefetcher(
-            lambda: self._draw(self._batch_size),
-            self._build, self._get_state, self._set_state, self._prefetch,
-        )  # fmt: skip
+            draw, self._build, self._get_state, self._set_state, self._prefetch
+        )
         self._transitions = source
 
     def _build(self, ranks: Array) -> tuple[Array, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from offline_replay.adapters.dopamine_base import ReplayElement
 from offline_replay.adapters.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.errors import UsageError
 from offline_replay.formats.npy import Array
 from offline_replay.sampling.prioritized import PrioritizedTransitions
 from offline_replay.sampling.transitions import Transitions
@@ -30,7 +31,8 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         self,
         *args: Any,
         priority_exponent: float = 1.0,
-        priority_epsilon: float = 0.0, importance_schedule: tuple[float, float, int] = (0.5, 0.5, 1),
+        priority_epsilon: float = 0.0,
+        importance_schedule: tuple[float, float, int] = (0.5, 0.5, 1),
         **kwargs: Any,
     ) -> None:
         self._priority_settings = (priority_exponent, priority_epsilon, importance_schedule)
@@ -54,6 +56,9 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
             *elements,
             ReplayElement("sampling_probabilities", elements[0].shape[:1], np.float32),
         ]
+
+    def load_single_buffer(self, suffix: int | str) -> None:
+        raise UsageError("load_single_buffer would lose the priorities. Pass suffixes= instead.")
 
     def _start(self, source: Transitions) -> None:
         self._prioritized = PrioritizedTransitions(source, *self._priority_settings)

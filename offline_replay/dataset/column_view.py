@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
-from offline_replay.errors import RowError
+from offline_replay.errors import RowError, UsageError
 from offline_replay.formats.npy import Array, read_array
 from offline_replay.resources import require_memory
 
+_ARRAY_METHODS = frozenset(
+    ("all", "any", "astype", "copy", "max", "mean", "min", "nonzero", "sum", "tolist")
+)
 
-class ColumnView:
+
+class ColumnView(np.lib.mixins.NDArrayOperatorsMixin):
     """Read-only, and raw: padding and stale rows come back as the files hold them."""
 
     def __init__(self, corpus: Corpus, name: str) -> None:
@@ -29,6 +33,26 @@ class ColumnView:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(target, ColumnView) for target in options.get("out", ())):
+            raise self._read_only()
+        arrays = (value[:] if isinstance(value, ColumnView) else value for value in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _ARRAY_METHODS:
+            raise AttributeError(f"ColumnView has no {name!r}. Take rows first, as in view[:100].")
+        return getattr(self[:], name)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        raise self._read_only()
+
+    def _read_only(self) -> UsageError:
+        return UsageError(
+            f"With data_dir, the {self._name} column is read-only. Change the batches instead, "
+            "or load() one checkpoint."
+        )
 
     def __getitem__(self, key: Any) -> Any:
         first, *rest = key if isinstance(key, tuple) else (key,)

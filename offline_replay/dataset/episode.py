@@ -36,6 +36,15 @@ class Episode:
     def __len__(self) -> int:
         return self._length
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Episode) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.checkpoint.folder, self.suffix, self._start, self._length
+
     def __repr__(self) -> str:
         facts = [self.game, self.run and f"run {self.run}", f"suffix {self.suffix}"]
         facts.append(f"{len(self):,} steps")

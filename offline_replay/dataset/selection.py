@@ -100,9 +100,9 @@ class Selection:
         budget's episodes are among a larger one's.
         """
         budget = _amount("steps", steps, fraction, len(self))
-        order = np.random.default_rng(seed).permutation(np.flatnonzero(self._table.complete))
+        order = np.random.default_rng(seed).permutation(self._complete_episodes())
         lengths = self._table.length[order]
-        if len(order) and lengths[0] > budget:
+        if lengths[0] > budget:
             raise UsageError(
                 f"A budget of {int(budget):,} steps selects nothing: the first episode drawn has "
                 f"{lengths[0]:,}. Raise the budget, or use rows(), which cuts episodes."
@@ -113,7 +113,7 @@ class Selection:
         self: _Self, count: int | None = None, fraction: float | None = None
     ) -> _Self:
         """The complete episodes with the highest returns: `count`, or a `fraction` rounded up."""
-        complete = np.flatnonzero(self._table.complete)
+        complete = self._complete_episodes()
         wanted = math.ceil(_amount("count", count, fraction, len(complete)))
         order = np.argsort(-self.episodes.returns[complete], kind="stable")
         return self._keep(complete[order[:wanted]])
@@ -122,16 +122,24 @@ class Selection:
         return self._keep(np.flatnonzero([bool(predicate(episode)) for episode in self.episodes]))
 
     def split(self: _Self, validation: float = 0.1, seed: int = 0) -> tuple[_Self, _Self]:
-        """Training and validation sets that share no episode, and have at least one each."""
-        total = len(self._table)
+        """Training and validation sets that share no episode, and have at least one each.
+
+        The parts of an episode that was cut between two suffixes stay together.
+        """
+        table = self._table
+        folders = np.array([str(checkpoint.folder) for checkpoint in self.checkpoints])
+        runs = np.unique(folders, return_inverse=True)[1][table.file]
+        is_new = np.ones(len(table), bool)
+        is_new[1:] = table.has_start[1:] | table.has_end[:-1] | (runs[1:] != runs[:-1])
+        total = int(is_new.sum())
         if not 0 < validation < 1 or total < 2:
             raise UsageError(
                 f"A split needs a validation share between 0 and 1 and at least 2 episodes, "
                 f"not {validation!r} and {total}."
             )
-        order = np.random.default_rng(seed).permutation(total)
-        held_out = min(max(1, round(validation * total)), total - 1)
-        return self._keep(order[held_out:]), self._keep(order[:held_out])
+        places = np.random.default_rng(seed).permutation(total)[is_new.cumsum() - 1]
+        held_out = places < min(max(1, round(validation * total)), total - 1)
+        return self._keep(np.flatnonzero(~held_out)), self._keep(np.flatnonzero(held_out))
 
     def describe(self) -> dict[str, Any]:
         """Which data this is, ready for JSON."""
@@ -153,6 +161,14 @@ class Selection:
             digest.update(column.astype("<i8").tobytes())
         digest.update(np.nan_to_num(table.reward_sum).astype("<f4").tobytes())
         return digest.hexdigest()[:16]
+
+    def _complete_episodes(self) -> Array:
+        if not self._table.complete.any():
+            raise UsageError(
+                f"This selects nothing: none of the {len(self._table):,} episodes is complete. "
+                "Use rows() or filter(), which also keep cut ones."
+            )
+        return np.flatnonzero(self._table.complete)
 
     def _keep(self: _Self, episodes: Array) -> _Self:
         return type(self)(self._corpus, self._table[np.sort(episodes)])

@@ -101,7 +101,7 @@ class BatchIterator(Iterator[Any]):
             require_positive(epochs=epochs)
         self._plan, self._position = plan, 0
         self._stop = None if epochs is None else epochs * len(plan)
-        self._batches = Prefetcher(self._draw, build, lambda: self._position, self._seek, prefetch)
+        self._batches = Prefetcher(self._draw, build, self._tell, self._seek, prefetch)
 
     def __next__(self) -> Any:
         if self._stop is not None and self._batches.state() >= self._stop:
@@ -131,6 +131,9 @@ class BatchIterator(Iterator[Any]):
     def _draw(self) -> Array:
         self._position += 1
         return self._plan.ranks(*divmod(self._position - 1, len(self._plan)))
+
+    def _tell(self) -> int:
+        return self._position
 
     def _seek(self, position: int) -> None:
         self._position = position

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from offline_replay.errors import UsageError
@@ -34,6 +34,11 @@ class Prefetcher:
         self._ahead: collections.deque[tuple[Any, Future[Any]]] = collections.deque()
         self._pools: dict[int, ThreadPoolExecutor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps where drawing stood, and like a forked child builds its batches anew."""
+        ahead = collections.deque((state, None) for state, _ in self._ahead)
+        return vars(self) | {"_ahead": ahead, "_pools": {}}
+
     def next(self) -> Any:
         if self._depth == 0:
             return self._build(self._draw())
@@ -50,6 +55,8 @@ class Prefetcher:
 
     def rewind(self) -> None:
         """Undoes the draws made ahead. Call it before drawing in any other way."""
+        if os.getpid() in self._pools:  # so that no build outlives what it was drawn from
+            wait([future for _, future in self._ahead if not future.cancel()])
         if self._ahead:
             self._set_state(self.state())
             self._ahead.clear()

@@ -51,7 +51,10 @@ class PrioritizedTransitions:
 
     def sample(self, batch_size: int) -> Any:
         beta, ranks = self.beta, self._draw(batch_size)
-        fields = self._fields(ranks)
+        fields = {
+            f"stored_{name}" if name in ("probabilities", "weights") else name: values
+            for name, values in self._fields(ranks).items()
+        }
         probabilities = self._probabilities(ranks)
         fields["probabilities"] = probabilities.astype(np.float32)
         fields["weights"] = ((probabilities.min() / probabilities) ** beta).astype(np.float32)

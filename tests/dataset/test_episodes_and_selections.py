@@ -92,7 +92,11 @@ def test_episode_selections_equal_their_naive_twins(tmp_path_factory, all_plans,
     assert sorted(keys(train.episodes) + keys(validation.episodes)) == sorted(
         keys(dataset.episodes)
     )
-    assert len(validation.episodes) == max(1, round(len(dataset.episodes) / 4))
+    pairs = list(itertools.pairwise(dataset.episodes))
+    joined = [(a, b) for a, b in pairs if not a.has_end and not b.has_start]
+    assert all((a in train.episodes) == (b in train.episodes) for a, b in joined)
+    held_out = len(validation.episodes) - sum(a in validation.episodes for a, _ in joined)
+    assert held_out == max(1, round((len(dataset.episodes) - len(joined)) / 4))
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +124,8 @@ def test_episodes_know_their_game_run_and_suffix(root):
         (lambda d: d.random_episodes(), "either steps or fraction"),
         (lambda d: d.random_episodes(steps=3), "selects nothing"),
         (lambda d: d.best_episodes(fraction=10), "at most 1"),
+        (lambda d: d.rows(0, 8).best_episodes(1), "none of the 4 episodes is complete"),
+        (lambda d: d.rows(0, 8).random_episodes(99), "none of the 4 episodes is complete"),
         (lambda d: d.split(1.0), "between 0 and 1"),
         (lambda d: d.rows(-1), "at least 0"),
         (lambda d: d.select(games="Qbert"), "Choose from: MsPacman, Pong"),

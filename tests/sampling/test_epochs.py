@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 
@@ -70,6 +71,7 @@ def test_a_saved_position_resumes_across_an_epochs_end(states, prefetch):
     first = states.batches(8, epochs=3, seed=4, prefetch=prefetch)
     assert indices(itertools.islice(first, 11)) == indices(whole[:11])
     position = json.loads(json.dumps(first.get_state()))
+    assert indices(copy.deepcopy(first)) == indices(whole[11:])
     resumed = states.batches(8, epochs=3, seed=4, prefetch=prefetch)
     next(resumed)
     resumed.set_state(position)
