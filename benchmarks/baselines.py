@@ -20,7 +20,7 @@ from offline_replay.training.results import FILE_NAME, read_results
 COMMAND = [sys.executable, "-m", "offline_replay"]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--base_dir", type=Path, default=Path("runs/baselines"))
     parser.add_argument("--configs", nargs="+", default=BASELINES)
@@ -41,7 +41,7 @@ def main():
     subprocess.run([*COMMAND, "pack", data], check=True)
 
     cores = sorted(os.sched_getaffinity(0))
-    free_cores = queue.SimpleQueue()
+    free_cores: queue.SimpleQueue[int] = queue.SimpleQueue()
     for worker in range(args.workers):
         free_cores.put(cores[worker % len(cores)])
     runs = {
@@ -50,7 +50,7 @@ def main():
         for config in args.configs
     }
 
-    def train(run):
+    def train(run: Path) -> None:
         config, seed = runs[run]
         if not ((run / FILE_NAME).exists() and read_results(run).finished):
             command = [

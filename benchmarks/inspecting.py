@@ -16,7 +16,7 @@ COMMAND = [sys.executable, "-m", "offline_replay"]
 VERBS = ("inspect", "verify", "play", "pack", "cache")
 
 
-def time_command(label, words, repeats):
+def time_command(label: str, words: list[str], repeats: int) -> str:
     """Prints the times, and returns the command's output."""
     seconds = []
     for _ in range(repeats):
@@ -30,7 +30,7 @@ def time_command(label, words, repeats):
     return done.stdout
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", help="a run, a game or a root of games")
     parser.add_argument("--repeats", type=int, default=5)

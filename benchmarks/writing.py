@@ -15,6 +15,7 @@ import tarfile
 import tempfile
 import time
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ale_py
@@ -24,9 +25,12 @@ from PIL import Image
 from offline_replay import ReplayWriter
 from offline_replay.formats.atari_head.frames import dopamine_frame
 from offline_replay.formats.games import rom_id
+from offline_replay.formats.npy import Array
+
+Step = tuple[Array, int, float, bool]
 
 
-def play(game: str, frames: int):
+def play(game: str, frames: int) -> Iterator[Step]:
     """Random play, one emulator frame at a time: screen, action, reward, game over."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     emulator = ale_py.ALEInterface()
@@ -42,7 +46,7 @@ def play(game: str, frames: int):
             emulator.reset_game()
 
 
-def agent_steps(game: str, count: int) -> list[tuple]:
+def agent_steps(game: str, count: int) -> list[Step]:
     steps = []
     for screens, actions, rewards, overs in (
         zip(*four, strict=True) for four in zip(*[play(game, 4 * count)] * 4, strict=True)
@@ -75,7 +79,7 @@ def compare_writers(game: str, count: int) -> None:
             ):
                 writer.add_episode(*episode)
 
-    ways = {
+    ways: dict[str, Callable[[str], None]] = {
         "Dopamine's save(), without its add()": lambda folder: buffer.save(folder, 0),
         "ReplayWriter.add": by_step,
         "ReplayWriter.add_episode": by_episode,
@@ -99,10 +103,10 @@ def write_trial(archive: Path, frames: int) -> None:
     lines = ["frame_id,episode_id,score,duration(ms),unclipped_reward,action,gaze_positions"]
     gaze = ",".join(["80.55,101.25"] * 50)  # 1,000 samples a second, at 20 frames a second
     images = {}
-    episode = score = 0
+    episode, score = 0, 0.0
     for number, (screen, action, reward, over) in enumerate(play("MsPacman", frames), 1):
         score += reward
-        lines.append(f"AB_1_{number},{episode},{score},50,{reward},{action},{gaze}")
+        lines.append(f"AB_1_{number},{episode},{score:.0f},50,{reward},{action},{gaze}")
         episode, score = (episode + 1, 0) if over else (episode, score)
         png = io.BytesIO()
         Image.fromarray(screen).save(png, "PNG", compress_level=1)
@@ -127,7 +131,7 @@ def measure_import(frames: int) -> None:
         maker.start()
         maker.join()
         start = time.perf_counter()
-        command = ["import", "atari-head", archive, Path(folder, "out")]
+        command: list[str | Path] = ["import", "atari-head", archive, Path(folder, "out")]
         child = subprocess.Popen([sys.executable, "-m", "offline_replay", *command])
         _, status, usage = os.wait4(child.pid, 0)
         if status:
