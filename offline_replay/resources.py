@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may use."""
+"""The memory, the cores and the cache folder that this process may use."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
 import psutil
 
 from offline_replay.errors import DatasetError
@@ -14,6 +15,11 @@ from offline_replay.errors import DatasetError
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _ALWAYS_FITS = 32 << 20
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("OFFLINE_REPLAY_CACHE") or platformdirs.user_cache_dir("offline_replay")
+    return Path(chosen).expanduser().absolute()
 
 
 def core_count() -> int:

@@ -12,10 +12,10 @@ import urllib.request
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.progress import progress_bar
+from offline_replay.resources import cache_folder
 
 _TRIES_WITHOUT_PROGRESS = 3
 _SECONDS_OF_SILENCE = 60
@@ -33,7 +33,7 @@ def download(url: str) -> Path:
     """The local copy of `url`. A whole one is never fetched again."""
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"{url} is not an http or https URL.")
-    folder = _cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:12]
+    folder = cache_folder() / "downloads" / hashlib.sha256(url.encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
     target = folder / url.rpartition("/")[2]
     part = folder / "unfinished"
@@ -97,8 +97,3 @@ def _fetch_rest(url: str, part: Path) -> None:
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
-
-
-def _cache_folder() -> Path:
-    chosen = os.environ.get("OFFLINE_REPLAY_CACHE")
-    return Path(chosen or platformdirs.user_cache_dir("offline_replay")).expanduser()

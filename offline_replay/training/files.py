@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from offline_replay.errors import DatasetError
+from offline_replay.formats.publishing import holding, write_durably
+
+LOCK_NAME = ".train.lock"  # held by the process that trains in a folder
 
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text + "\n", encoding="utf-8")
-    flush_to_disk(partial)
+    write_durably(partial, holding(f"{text}\n".encode()))
     os.replace(partial, path)
 
 

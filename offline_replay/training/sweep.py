@@ -15,7 +15,7 @@ from pathlib import Path
 from offline_replay import cluster
 from offline_replay.errors import UsageError, require_positive
 from offline_replay.progress import progress_bar
-from offline_replay.storage.cache import cache_folder
+from offline_replay.resources import cache_folder
 from offline_replay.training.report import build_report
 from offline_replay.training.report_text import as_markdown
 from offline_replay.training.sweep_job import Job, Outcome, Status, is_finished, run_job

@@ -18,6 +18,7 @@ import filelock
 
 from offline_replay.errors import DatasetError, OfflineReplayError, UsageError, warn
 from offline_replay.training import results
+from offline_replay.training.files import LOCK_NAME
 from offline_replay.training.sweep_settings import (
     ELSEWHERE,
     Settings,
@@ -26,7 +27,6 @@ from offline_replay.training.sweep_settings import (
 )
 
 LOG_NAME = "train.log"
-_RUNNERS_LOCK = ".train.lock"
 _POLL_SECONDS = 0.2
 # Days of progress bars would bury the lines that matter.
 _NO_BARS = {"TQDM_MINITERS": "inf", "TQDM_MAXINTERVAL": "inf"}
@@ -110,7 +110,7 @@ def _take_folder(folder: Path, log: TextIO) -> bool:
 
     try:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with filelock.FileLock(folder / _RUNNERS_LOCK, timeout=0):  # a `train` started by hand
+        with filelock.FileLock(folder / LOCK_NAME, timeout=0):  # a `train` started by hand
             return True
     except (BlockingIOError, filelock.Timeout):
         return False
