@@ -29,7 +29,7 @@ from offline_replay.adapters.wrapped_buffer import (
     current_offline,
     require_settings,
 )
-from offline_replay.errors import UsageError, warn
+from offline_replay.errors import OfflineReplayError, UsageError, warn
 
 compat.repair()
 
@@ -102,8 +102,7 @@ def _init_tf(agent: Any, init: Callable[..., None], args: Any, kwargs: dict[str,
         if not wanted or not (acts_only or type(agent)._build_replay_buffer in _STOCK_BUILDERS):
             replay = own_builder(use_staging)  # A subclass may build our buffer in its own way.
         if wanted and not isinstance(getattr(replay, "memory", None), FixedReplayBuffer):
-            dtype = agent.observation_dtype.as_numpy_dtype
-            replay = _wrapper(WrappedFixedReplayBuffer, agent, observation_dtype=dtype)
+            replay = _wrapper_with_ops(agent)
         if isinstance(memory := getattr(replay, "memory", None), FixedReplayBuffer):
             _prepare(agent, memory)
             require_settings(memory, {"batch_size": replay.batch_size}, type(replay).__name__)
@@ -114,6 +113,22 @@ def _init_tf(agent: Any, init: Callable[..., None], args: Any, kwargs: dict[str,
     agent._build_replay_buffer = build
     init(agent, *args, **kwargs)
     del agent._build_replay_buffer
+
+
+def _wrapper_with_ops(agent: Any) -> Any:
+    dtype = agent.observation_dtype
+    try:
+        return _wrapper(WrappedFixedReplayBuffer, agent, observation_dtype=dtype.as_numpy_dtype)
+    except OfflineReplayError as error:
+        if "observation_dtype" not in str(error) or not dtype.is_integer:
+            raise
+        # The buffer names its own argument, but here the agent sets that.
+        owner = "RainbowAgent" if isinstance(agent, RainbowAgent) else "DQNAgent"
+        raise UsageError(
+            f"{type(agent).__name__} has observation_dtype {dtype.name}, which cannot hold the "
+            f"data's observations. Bind {owner}.observation_dtype = %tf.float32, after "
+            "import gin.tf.external_configurables."
+        ) from error
 
 
 def _init_jax(agent: Any, init: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
@@ -167,9 +182,8 @@ def _wrapper(wrapper: type[WrappedFixedReplayBuffer], agent: Any, **settings: An
         replay._wrap(empty, use_staging=False)
         return replay
 
-    sizes: set[Any] = {
-        copy.deepcopy(bindings_of(b).get("batch_size")) for b in (*_WRAPPERS, ReplayBuffer)
-    }
+    buffers = (*_WRAPPERS, ReplayBuffer, OutOfGraphPrioritizedReplayBuffer)
+    sizes: set[Any] = {copy.deepcopy(bindings_of(b).get("batch_size")) for b in buffers}
     if len(sizes := sizes - {None}) > 1:
         raise UsageError(f"batch_size is bound to both {min(sizes)} and {max(sizes)}. Keep one.")
     reference = next(iter(_bound_memories(agent)), None)

@@ -53,8 +53,28 @@ class Checkpoint:
 
 
 def saved_iterations(base_dir: Path) -> list[int]:
-    found = (base_dir / "checkpoints").glob("*")
-    return sorted(int(path.name) for path in found if path.name.isdecimal() and path.is_dir())
+    return sorted(int(path.name) for path in _numbered_folders(base_dir) if _is_ours(path))
+
+
+def require_no_other_checkpoints(base_dir: Path) -> None:
+    """Dopamine's runner also writes in checkpoints/, and numbers folders there as we do."""
+    others = [p for p in _numbered_folders(base_dir) if not _is_ours(p) and any(p.iterdir())]
+    if others or any(base_dir.glob("checkpoints/sentinel_checkpoint_complete.*")):
+        raise DatasetError(
+            base_dir,
+            "it holds the checkpoints of another program, such as Dopamine's own runner",
+            "Choose another --base_dir. A stock agent can start from Dopamine's checkpoints "
+            "with --init_checkpoint_dir",
+        )
+
+
+def _numbered_folders(base_dir: Path) -> list[Path]:
+    return [p for p in base_dir.glob("checkpoints/*") if p.name.isdecimal() and p.is_dir()]
+
+
+def _is_ours(folder: Path) -> bool:
+    """One file is enough, so that a damaged checkpoint is reported and not passed over."""
+    return any((folder / name).exists() for name in (_RECORD, _ARRAYS, _BUNDLE))
 
 
 def find_checkpoint(path: Path, iteration: int | None = None) -> Checkpoint:

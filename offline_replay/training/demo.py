@@ -34,7 +34,7 @@ def run_demo(
     base_dir: Path, seed: int, steps: int, episodes: int, bindings: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Writes summary.json and learning_curves.png. Run again, it goes on where it stopped."""
-    require_play_settings(None, seed)
+    seed = require_play_settings(None, seed)
     require_positive(steps=steps // 2, episodes=episodes)
     spawn = multiprocessing.get_context("spawn")
     with (

@@ -39,7 +39,7 @@ def load_trained(
     rom: str | None = None,
 ) -> Trained:
     """This replaces the process's gin configuration with the run's."""
-    require_play_settings(epsilon, seed)
+    seed = require_play_settings(epsilon, seed)
     checkpoint = checkpoints.find_checkpoint(path, iteration)
     setup = checkpoint.setup
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import gin
+import numpy as np
 
 from offline_replay.errors import UsageError
 from offline_replay.training.gin_files import load_gin, plain_errors, require_gin_files
@@ -20,7 +21,7 @@ AGENT_NAMES = {name: name for name in BASELINES} | {"quantile": "qr_dqn", "multi
 
 def train(
     base_dir: str | os.PathLike[str],
-    gin_files: Sequence[str] = (),
+    gin_files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     gin_bindings: Sequence[str] = (),
     *,
     agent_name: str | None = None,
@@ -30,25 +31,26 @@ def train(
 
     `settings` are FixedReplayRunner's, such as replay_dir and seed. None leaves one to gin.
     """
-    gin_files = [gin_files] if isinstance(gin_files, str) else list(map(str, gin_files))
+    given = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
+    files = [os.fspath(file) for file in given]
     gin_bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
     if agent_name is not None and agent_name not in AGENT_NAMES:
         raise UsageError(f"agent_name must be one of {', '.join(AGENT_NAMES)}, not {agent_name!r}.")
-    require_gin_files(gin_files)  # before the slow imports
+    require_gin_files(files)  # before the slow imports
 
     import offline_replay.stock  # noqa: F401
     from offline_replay.training.building import bound
     from offline_replay.training.runner import FixedReplayRunner
 
     gin.clear_config()
-    names = [Path(file).stem for file in gin_files]
+    names = [Path(file).stem for file in files]
     with plain_errors():
         if agent_name is None:
-            load_gin(gin_files, gin_bindings)
+            load_gin(files, gin_bindings)
         else:
             load_gin([f"offline_replay/configs/{AGENT_NAMES[agent_name]}.gin"])
             named = bound("FixedReplayRunner", "agent"), bound("OfflineAgent", "objective")
-            load_gin(gin_files, gin_bindings)
+            load_gin(files, gin_bindings)
             same = issubclass(bound("FixedReplayRunner", "agent"), named[0])
             if not (same and isinstance(bound("OfflineAgent", "objective"), type(named[1]))):
                 raise UsageError(
@@ -57,17 +59,22 @@ def train(
                 )
             if not set(names) & set(BASELINES):
                 names.insert(0, AGENT_NAMES[agent_name])
-        settings = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in settings.items()
-            if value is not None
-        }
+        settings = {name: _plain(value) for name, value in settings.items() if value is not None}
         if names and bound("FixedReplayRunner", "label") is None:
             settings.setdefault("label", "+".join(names))
         # Bound, a setting appears in the configuration that the run saves.
         for name in [name for name, value in settings.items() if _is_literal(value)]:
             load_gin([], [f"FixedReplayRunner.{name} = {settings.pop(name)!r}"])
         return FixedReplayRunner(base_dir, **settings).run_experiment()
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's values as those that a gin file can hold."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _is_literal(value: object) -> bool:

@@ -7,13 +7,13 @@ import os
 import re
 import sys
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 import gin
 
-from offline_replay.errors import OfflineReplayError, UsageError
+from offline_replay.errors import OfflineReplayError, UsageError, warn
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -22,6 +22,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _LOOKED_UP = re.compile(r"[\w./]*((Buffer|Runner)\.\w+|\.game_name|\.seed) = ")
 
 _being_read: list[Path] = []
+_opened: list[Path] = []  # by the last load_gin, includes among them
 
 
 def find_gin_file(name: str | os.PathLike[str]) -> Path | None:
@@ -57,6 +58,7 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
     if "" not in sys.path:
         sys.path.append("")  # A gin file can import the user's modules, as under `python -m`.
     require_gin_files(files)
+    _opened.clear()
     try:
         with gin.unlock_config():
             for name in files:
@@ -77,14 +79,38 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
             cause = error.msg.splitlines()[-1].strip().rstrip(".")
             problem = f"{cause}, in {(error.text or '').strip()!r}. Text needs its own quotes"
         raise UsageError(f"The gin configuration cannot be read: {problem}.") from error
+    warn_of_early_overlays(_opened)
 
 
-def operative_config() -> str:
-    """Gin's own, which lacks the bindings that we look up for it and pass on."""
+def warn_of_early_overlays(files: Iterable[Path]) -> None:
+    """`files` are in the order that gin reads them."""
+    overlays: list[str] = []
+    for file in files:
+        if file.parent == SHIPPED / "overlays":
+            overlays.append(file.stem)
+        elif overlays and file.is_relative_to(SHIPPED):
+            warn(
+                f"The config {file.stem} comes after {', '.join(overlays)}, and overrides every "
+                f"setting that they share. Put {file.stem} first, and overlays after it."
+            )
+            return
+
+
+def operative_config(unused: Collection[str] = ()) -> str:
+    """Gin's own, which lacks the bindings that we look up for it and pass on.
+
+    `unused` names those that we did not, as in "ReplayBuffer.max_capacity".
+    """
     text = gin.operative_config_str(max_line_length=1000)
     bound = gin.config_str(max_line_length=1000).splitlines()
     lacking = [line for line in bound if _LOOKED_UP.match(line) and line not in text.splitlines()]
+    lacking = [line for line in lacking if _short_name(line) not in unused]
     return "\n".join([text, *(["# Also bound:", *lacking] if lacking else [])])
+
+
+def _short_name(line: str) -> str:
+    """A binding's class and parameter, with no scope or module."""
+    return ".".join(re.split(r"[./]", line.partition(" = ")[0])[-2:])
 
 
 @contextlib.contextmanager
@@ -103,6 +129,7 @@ def plain_errors() -> Iterator[None]:
 def open_gin_file(name: str) -> Iterator[TextIO]:
     path = find_gin_file(name) or Path(name)
     _being_read.append(path)
+    _opened.append(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -30,11 +31,13 @@ class Step(NamedTuple):
     game_over: bool  # With terminal_on_life_loss, a terminal need not end the game.
 
 
-def require_play_settings(epsilon: float | None, seed: int) -> None:
+def require_play_settings(epsilon: float | None, seed: int) -> int:
+    """Returns the seed as a plain int, which JSON and Gymnasium need."""
     if epsilon is not None and not 0 <= epsilon <= 1:
         raise UsageError(f"epsilon must be from 0 to 1, not {epsilon}.")
-    if not isinstance(seed, int) or not 0 <= seed < 1 << 31:
+    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 1 << 31:
         raise UsageError(f"seed must be a whole number from 0 to {(1 << 31) - 1}, not {seed!r}.")
+    return int(seed)
 
 
 def play_game(environment: Environment, player: Player, max_steps: int | None) -> Iterator[Step]:

@@ -82,8 +82,8 @@ def record(
     policy = _checked_policy(policy, checkpoint)
     if epsilon is not None and policy == "random":
         raise UsageError("epsilon has no effect on the random policy. Choose another, or omit it.")
-    epsilon = _DEFAULT_EPSILON[policy] if epsilon is None else epsilon
-    require_play_settings(epsilon, seed)
+    epsilon = _DEFAULT_EPSILON[policy] if epsilon is None else float(epsilon)
+    seed = require_play_settings(epsilon, seed)
     folder = publishing.local_folder(out_dir)
     folder = folder if folder.name == "replay_logs" else folder / "replay_logs"
     if any(folder.glob("*_ckpt.*.gz")) or any(folder.parent.glob("*_ckpt.*.gz")):

@@ -87,15 +87,12 @@ def _has_full_action_set(files: CheckpointFiles) -> bool | None:
 
 
 def require_apart(base_dir: Path, files: Sequence[CheckpointFiles], given: Sequence[Any]) -> None:
-    """A run must never write in a dataset's folder, whether or not it reads that dataset."""
+    """A run never writes under a path given as data, or in any folder of checkpoint files."""
     folders = {Path(entry.folder.path) for entry in files if entry.folder.is_local}
-    folders |= {
-        folder.parent for folder in folders if folder.name in ("replay_logs", "checkpoints")
-    }
     folders |= {Path(path).expanduser() for path in given if "://" not in str(path)}
     base = base_dir.resolve()
     inside = [folder for folder in folders if base.is_relative_to(folder.resolve())]
-    for folder in (base / "replay_logs", base / "checkpoints", base, *base.parents):
+    for folder in (base / "checkpoints", base, *base.parents):
         if any(folder.glob("$store$_action_ckpt.*")):
             inside.append(folder)
     if inside:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 import os
 import time
 from pathlib import Path
@@ -23,12 +24,13 @@ from offline_replay.progress import progress_bar
 from offline_replay.sampling.queries import Dataset
 from offline_replay.training import checkpoints, environments, run_data
 from offline_replay.training.building import bound, create_agent, create_environment, describe
-from offline_replay.training.files import write_atomically
+from offline_replay.training.files import LOCK_NAME, write_atomically
 from offline_replay.training.gin_files import operative_config
 from offline_replay.training.playing import require_play_settings, score_games
 from offline_replay.training.results import Iteration, Results, write_results
 from offline_replay.training.resuming import require_same_run
 from offline_replay.training.summaries import write_scalars
+from offline_replay.training.unused_bindings import check_bindings
 
 compat.repair()
 
@@ -70,8 +72,8 @@ class FixedReplayRunner(run_experiment.Runner):
         if "://" in str(base_dir):
             raise UsageError(f"base_dir must be a local folder, not {base_dir}.")
         self._folder = Path(base_dir).expanduser().absolute()
-        self._seed = (bound("JaxDQNAgent", "seed") or 0) if seed is None else seed
-        require_play_settings(None, self._seed)
+        seed = (bound("JaxDQNAgent", "seed") or 0) if seed is None else seed
+        self._seed = require_play_settings(None, seed)
         schedule = _checked_schedule(
             num_iterations=num_iterations,
             training_steps=training_steps,
@@ -102,8 +104,9 @@ class FixedReplayRunner(run_experiment.Runner):
             steps = schedule.get("evaluation_steps", bound("Runner", "evaluation_steps"))
             evaluates = 0 not in (steps, evaluation_episodes)
             environment = run_data.stand_in_environment(data, evaluates)
+        checkpoints.require_no_other_checkpoints(self._folder)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self._folder / ".train.lock", thread_local=False)
+        self._lock = filelock.FileLock(self._folder / LOCK_NAME, thread_local=False)
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -116,9 +119,11 @@ class FixedReplayRunner(run_experiment.Runner):
 
         def build(sess: Any, environment: Any, summary_writer: Any) -> Any:
             offline = Offline(self._seed, data, check=check)
-            return build_offline(
+            built = build_offline(
                 offline, lambda: create_agent(environment, summary_writer, agent, create_agent_fn)
             )
+            self._unused_bindings = check_bindings(built)
+            return built
 
         try:
             super().__init__(
@@ -158,7 +163,7 @@ class FixedReplayRunner(run_experiment.Runner):
     def _save_what_is_used(self) -> None:
         data = {"format": "offline_replay.data", "version": 1, **self._memory.dataset.describe()}
         write_atomically(self._folder / "data.json", json.dumps(data, indent=1))
-        write_atomically(self._folder / "config.gin", operative_config())
+        write_atomically(self._folder / "config.gin", operative_config(self._unused_bindings))
         write_results(self._folder, self.results)
 
     @property
@@ -263,15 +268,17 @@ class FixedReplayRunner(run_experiment.Runner):
 
 def _checked_schedule(**given: int | None) -> dict[str, int]:
     """Those of `given` that override Runner's, once the values that will apply are checked."""
+    schedule = {}
     for name, own in given.items():
         value = bound("Runner", name) if own is None else own
         if value is not None:
-            _require_count(name, value)
+            schedule[name] = _require_count(name, value)
         if value == 0 and name in ("num_iterations", "training_steps"):
             raise UsageError(f"With {name} = 0 the run would make no update. Use at least 1.")
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in schedule.items() if given[name] is not None}
 
 
-def _require_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or value < 0:
+def _require_count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < 0:
         raise UsageError(f"{name} must be a whole number of at least 0, not {value!r}.")
+    return int(value)

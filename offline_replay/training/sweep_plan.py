@@ -11,7 +11,7 @@ from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.file_choice import Names, choose, parse_suffixes
 from offline_replay.formats.games import find_game
 from offline_replay.formats.layouts import CheckpointFiles
-from offline_replay.training.gin_files import find_gin_file
+from offline_replay.training.gin_files import find_gin_file, warn_of_early_overlays
 from offline_replay.training.run_data import require_apart
 from offline_replay.training.sweep_job import Job, require_settings
 from offline_replay.training.sweep_settings import GinText, Settings, data_digest
@@ -36,6 +36,8 @@ def plan_sweep(
     base, chosen_seeds = Path(base_dir).expanduser().absolute(), _parse_seeds(seeds)
     files_of = _label_configs(_split_at_commas(configs), gin_files)
     gin_of = {label: GinText(files, gin_bindings) for label, files in files_of.items()}
+    for gin in gin_of.values():
+        warn_of_early_overlays(gin.contents)
     shared = [f"--gin_bindings={binding}" for binding in gin_bindings]
     shared += [f"--suffixes={suffixes}"] * (suffixes is not None) + ["--skip_bad"] * skip_bad
     jobs = []

@@ -69,7 +69,7 @@ def read_settings(folder: Path) -> Settings:
     path = folder / FILE_NAME
     if not path.exists():
         cause = "it holds a run that no sweep started, so its settings are unknown"
-        raise DatasetError(folder, cause, ELSEWHERE)
+        raise DatasetError(folder, cause, "Choose another --base_dir")
     remedy = "Copy it from another seed of this config, or choose another --base_dir"
     fields = read_versioned_json(path, FORMAT, VERSION, remedy)
     try:

@@ -1,6 +1,9 @@
+import warnings
+
 import gin
 import pytest
 
+from offline_replay.errors import DatasetWarning
 from offline_replay.training.gin_files import SHIPPED, find_gin_file, load_gin
 
 
@@ -35,3 +38,22 @@ def test_includes_are_found_beside_the_file_and_among_the_shipped(tmp_path):
     (tmp_path / "configs/heads.gin").write_text("REM.num_heads = 3")
     load_gin(["configs/mine.gin"])
     assert gin.get_bindings("OfflineAgent")["objective"].heads == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("small one_percent cql", ["The config cql comes after small, one_percent"]),
+        ("small mine.gin", ["The config cql comes after small"]),
+        ("cql small one_percent", []),
+        ("demonstrations demo", []),
+    ],
+)
+def test_an_overlay_before_a_baseline_is_warned_of(tmp_path, files, expected):
+    load_gin([], ["import offline_replay.stock"])
+    (tmp_path / "mine.gin").write_text("include 'cql.gin'")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DatasetWarning)
+        load_gin(files.split())
+    ours = [str(warning.message) for warning in caught if warning.category is DatasetWarning]
+    assert [message.partition(", and overrides")[0] for message in ours] == expected

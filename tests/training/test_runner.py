@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from ale_py import roms
 
-from offline_replay import ReplayWriter, open_dataset, train
+from offline_replay import FixedReplayRunner, ReplayWriter, open_dataset, record, train
 from offline_replay.cli.main import main
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
 from offline_replay.training import run_data
 from offline_replay.training.environments import Task
+from offline_replay.training.gin_files import SHIPPED, load_gin
 from offline_replay.training.results import read_results
 from tests.training.runs import (
     BRIEFLY,
@@ -126,13 +127,38 @@ def test_a_base_dir_in_the_data_is_refused(cartpole, tmp_path, inside):
     (tmp_path / "link").symlink_to(cartpole)
     for root in (cartpole, tmp_path / "link"):
         with pytest.raises(DatasetError, match="outside the data"):
-            train_briefly(root / inside, cartpole / "replay_logs", "dqn cartpole")
+            train_briefly(root / inside, cartpole, "dqn cartpole")
     assert set(cartpole.rglob("*")) == before
 
 
-def test_a_base_dir_that_is_another_dataset_is_refused(cartpole, breakout):
-    with pytest.raises(DatasetError, match="outside the data"):
-        train_briefly(breakout, cartpole, "dqn cartpole")
+def test_a_base_dir_among_the_files_of_another_dataset_is_refused(cartpole, breakout, tmp_path):
+    write_frames(tmp_path / "checkpoints")
+    for base_dir in (breakout / "replay_logs", breakout / "replay_logs/a", tmp_path):
+        with pytest.raises(DatasetError, match="outside the data"):
+            train_briefly(base_dir, cartpole, "dqn cartpole")
+
+
+@pytest.mark.parametrize("base_dir", ["runs/a", "."])
+def test_a_project_folder_holds_its_logs_and_its_runs(cartpole, tmp_path, base_dir):
+    logs = shutil.copytree(cartpole / "replay_logs", tmp_path / "replay_logs")
+    before = set(logs.iterdir())
+    assert train_briefly(tmp_path / base_dir, logs, "dqn cartpole").finished
+    assert set(logs.iterdir()) == before
+
+
+def test_numpy_numbers_and_paths_are_taken(tmp_path):
+    one, data = np.int64(1), tmp_path / "data"
+    record(data, "CartPole-v1", steps=np.int64(50), seed=one)
+    settings = {"seed": one, "num_iterations": one, "suffixes": np.arange(1), "replay_dir": [data]}
+    train(tmp_path / "a", SHIPPED / "dqn.gin", ["include 'cartpole'", *BRIEFLY], **settings)
+    saved = (tmp_path / "a/config.gin").read_text()
+    for line in ("seed = 1", "suffixes = [0]", f"replay_dir = ['{data}']"):
+        assert f"FixedReplayRunner.{line}" in saved
+    load_gin(["dqn", "cartpole"], BRIEFLY)
+    FixedReplayRunner(tmp_path / "b", **settings, max_steps_per_episode=one).run_experiment()
+    for name in "ab":
+        results = read_results(tmp_path / name)
+        assert (results.seed, results.num_iterations, results.finished) == (1, 1, True)
 
 
 def test_two_runs_cannot_share_a_folder(cartpole, tmp_path):

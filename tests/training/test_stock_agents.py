@@ -1,13 +1,15 @@
 """Stock agents through `train`. TensorFlow's end eager execution, so they get their own process."""
 
+import json
 import pickle
 
+import gin
 import jax
 import numpy as np
 import pytest
 
 from offline_replay import FixedReplayRunner
-from offline_replay.errors import DatasetWarning, UsageError
+from offline_replay.errors import DatasetError, DatasetWarning, UsageError
 from offline_replay.training.evaluation import evaluate, load_trained
 from offline_replay.training.gin_files import SHIPPED, load_gin, plain_errors
 from offline_replay.training.results import read_results
@@ -24,16 +26,10 @@ VECTORS = [
     "JaxDQNAgent.network = @ClassicControlDQNNetwork",
     "ClassicControlDQNNetwork.hidden_units = 8",
 ]
-# The agent is the first thing that the process builds. It is then resumed, and then evaluated.
-TRAIN_RESUME_EVALUATE = """
-import sys
+RUN_COMMANDS = """
+import json, sys
 from offline_replay.cli.main import main
-run, *train = sys.argv[1:]
-sys.exit(
-    main([*train, "--gin_bindings=FixedReplayRunner.num_iterations=1"])
-    or main(train)
-    or main(["evaluate", run, "--episodes=1"])
-)
+print([main(command) for command in json.loads(sys.argv[1])])
 """
 
 
@@ -69,11 +65,31 @@ def test_every_stock_config_is_listed_here():
 
 
 @pytest.mark.parametrize("name", TENSORFLOW)
-def test_tensorflow_agent(name, breakout, tmp_path):
-    sync = f"{'DQN' if name == 'tf_dqn' else 'Rainbow'}Agent.target_update_period = 4"
+def test_tensorflow_agent(name, breakout, cartpole, tmp_path):
+    owner = "DQNAgent" if name == "tf_dqn" else "RainbowAgent"
+    sync = f"{owner}.target_update_period = 4"
     command = train_command(tmp_path, breakout, f"configs/stock/{name}.gin", GAME, sync)
-    process = python("-c", TRAIN_RESUME_EVALUATE, tmp_path, *command)
-    assert process.returncode == 0, process.stderr
+    # The agent is the first thing that the process builds. It is then resumed, and evaluated.
+    commands = [[*command, "--gin_bindings=FixedReplayRunner.num_iterations=1"], command]
+    commands += [["evaluate", str(tmp_path), "--episodes=1"]]
+    if on_vectors := name != "tf_iqn":  # Dopamine has no IQN network for them.
+        as_bytes = [
+            "import dopamine.discrete_domains.legacy_networks",
+            f"{owner}.network = @Cartpole{owner.removesuffix('Agent')}Network",
+            f"{owner}.observation_shape = (4, 1)",
+            f"{owner}.stack_size = 1",
+        ]
+        as_floats = [*as_bytes, f"{owner}.observation_dtype = %tf.float32"]
+        commands += [
+            train_command(tmp_path / "vectors", cartpole, name, *bindings)
+            for bindings in (as_bytes, as_floats)
+        ]
+    process = python("-c", RUN_COMMANDS, json.dumps(commands))
+    codes = [0, 0, 0, 1, 0] if on_vectors else [0, 0, 0]
+    assert process.stdout.endswith(f"{codes}\n"), process.stderr
+    if on_vectors:
+        assert f"{owner}.observation_dtype = %tf.float32" in process.stderr
+        assert moved(*(tensorflow_weights(tmp_path / "vectors", n) for n in (0, 1)), "Online")
     assert "1 of 2 iterations are done" in process.stdout and "iteration 1: mean" in process.stdout
     before, after = tensorflow_weights(tmp_path, 0), tensorflow_weights(tmp_path, 1)
     assert moved(before, after, "Online") and moved(before, after, "Target")
@@ -123,6 +139,14 @@ def test_a_stock_agent_starts_from_a_checkpoint_of_dopamines_own_runner(cartpole
     expected = [np.asarray(leaf) for leaf in jax.tree.leaves(stock._agent.online_params)]
     np.testing.assert_equal(list(jax_weights(tmp_path / "run", 1).values()), expected)
 
+    before = set(start.rglob("*"))
+    assert (start / "checkpoints/0").is_dir()
+    with pytest.raises(DatasetError, match=r"Dopamine's own runner\. Choose another --base_dir"):
+        train_briefly(start, cartpole, "jax_dqn", *VECTORS)
+    with pytest.raises(DatasetError, match="holds no training checkpoint"):
+        load_trained(start)
+    assert set(start.rglob("*")) == before
+
 
 def test_a_subclass_gets_its_own_settings_and_keeps_its_priorities(breakout, tmp_path):
     bindings = [
@@ -143,8 +167,53 @@ def test_an_online_gin_file_works_as_it_is(cartpole, tmp_path):
     online += ["import dopamine.discrete_domains.gym_lib", "create_gym_environment.version = 'v1'"]
     online += ["create_gym_environment.environment_name = 'CartPole'"]
     online += ["Runner.create_environment_fn = @gym_lib.create_gym_environment"]
-    train_briefly(tmp_path, cartpole, "", *online)
+    online += ["WrappedReplayBuffer.replay_capacity = 5"]
+    with pytest.warns(DatasetWarning) as caught:
+        train_briefly(tmp_path, cartpole, "", *online)
+    (message,) = [str(w.message) for w in caught if w.category is DatasetWarning]
+    assert "run: ReplayBuffer.max_capacity, WrappedReplayBuffer.replay_capacity. " in message
     assert moved(jax_weights(tmp_path, 0), jax_weights(tmp_path, 1))
+    saved = (tmp_path / "config.gin").read_text()
+    assert "_capacity = 5" not in saved and "\nReplayBuffer.batch_size = 2" in saved
+
+
+def test_the_batch_size_of_an_older_gin_file_is_used(cartpole, tmp_path):
+    load_gin(["dqn", "cartpole"], ["OutOfGraphPrioritizedReplayBuffer.batch_size = 7"])
+    assert FixedReplayRunner(tmp_path, replay_dir=cartpole)._memory._batch_size == 7
+
+
+@pytest.mark.parametrize(
+    ("files", "binding", "message"),
+    [
+        ("dqn cartpole", "DQNAgent.gamma = 0.5", "Replace DQNAgent.gamma with JaxDQNAgent.gamma"),
+        ("dqn cartpole", "DQNAgent.target_update_period = 7", "JaxDQNAgent.target_update_period"),
+        ("c51 cartpole", "RainbowAgent.num_atoms = 11", "with C51.num_atoms"),
+        ("dqn cartpole", "DQNAgent.tf_device = '/cpu:0'", "Remove DQNAgent.tf_device"),
+        ("dqn cartpole", "OutOfGraphPrioritizedReplayBuffer.gamma = 0.5", "with JaxDQNAgent.gamma"),
+        ("jax_quantile", "JaxDQNAgent.update_horizon = 1", "with JaxQuantileAgent.update_horizon"),
+        ("jax_quantile", "JaxDQNAgent.epsilon_eval = 0.5", "with JaxQuantileAgent.epsilon_eval"),
+        ("jax_quantile", "OfflineAgent.replay_scheme = 'uniform'", "with JaxQuantileAgent.replay"),
+        (
+            "jax_rainbow",
+            f"{USERS}\nFixedReplayRunner.agent = @CountingRainbow",
+            "Remove JaxRainbowAgent.update_horizon, which the agent's code sets",
+        ),
+    ],
+)
+def test_a_binding_that_would_be_lost_is_refused(
+    breakout, cartpole, tmp_path, files, binding, message
+):
+    with pytest.raises(UsageError, match=message):
+        train_briefly(tmp_path, cartpole if "cartpole" in files else breakout, files, binding)
+    assert not (tmp_path / "config.gin").exists()
+
+
+def test_an_overridden_binding_that_agrees_passes_and_so_does_the_saved_config(breakout, tmp_path):
+    agreeing = ["JaxDQNAgent.update_horizon = 3", "JaxDQNAgent.seed = 4"]
+    assert runner(tmp_path / "a", breakout, "jax_quantile", *agreeing)._seed == 4
+    gin.clear_config()
+    again = runner(tmp_path / "b", breakout, str(tmp_path / "a/config.gin"))
+    assert (again._agent.update_horizon, again._seed) == (3, 4)
 
 
 @pytest.mark.parametrize(
