@@ -16,6 +16,7 @@ from offline_replay.cli.main import main
 from offline_replay.cluster import ClusterError, as_finished, run_on_cluster
 from offline_replay.errors import DatasetWarning
 from offline_replay.formats.location import Location
+from offline_replay.resources import cache_folder
 from offline_replay.storage import cache
 from tests.loopback_cluster import LoopbackCluster, wait_for
 
@@ -151,9 +152,9 @@ def test_waiting_for_workers_and_losing_the_scheduler_are_both_said(tmp_path, ca
 
 def test_two_clients_each_keep_their_own_cache(cluster, tmp_path):
     def caches_seen(_):
-        first = cache.cache_folder()
+        first = cache_folder()
         time.sleep(0.1)
-        return {first, cache.cache_folder()}
+        return {first, cache_folder()}
 
     ask = functools.partial(run_on_cluster, caches_seen, range(5), "", cluster.address)
     folders = [tmp_path / "a", tmp_path / "b"]

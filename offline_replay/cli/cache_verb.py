@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.resources import format_bytes
-    from offline_replay.storage.cache import cache_folder
+    from offline_replay.resources import cache_folder, format_bytes
     from offline_replay.storage.pruning import list_cache, prune_cache
 
     if args.action == "prune":

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from offline_replay.cluster import refuse_both, run_on_cluster
     from offline_replay.dataset.prepacking import pack_checkpoint, sound_ones
+    from offline_replay.resources import cache_folder
     from offline_replay.storage.all_cores import run_on_all_cores
-    from offline_replay.storage.cache import cache_folder
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args, args.skip_bad)
@@ -40,8 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_sizes(results: Sequence[Packed]) -> None:
-    from offline_replay.resources import format_bytes
-    from offline_replay.storage.cache import cache_folder
+    from offline_replay.resources import cache_folder, format_bytes
 
     def sizes(some: Sequence[Packed]) -> list[str]:
         totals = (

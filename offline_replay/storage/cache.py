@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
+from offline_replay.resources import cache_folder
 from offline_replay.storage.all_cores import OnProgress, run_on_all_cores
 from offline_replay.storage.packed_file import VERSION, PackedFile
 from offline_replay.storage.packing import write_packed
@@ -32,11 +32,6 @@ class State(enum.Enum):
     CURRENT = "packed"
     OUT_OF_DATE = "out of date"
     DAMAGED = "damaged"
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("OFFLINE_REPLAY_CACHE") or platformdirs.user_cache_dir("offline_replay")
-    return Path(chosen).expanduser().absolute()
 
 
 def packed_path(source: Location) -> Path:

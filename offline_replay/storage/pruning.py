@@ -15,6 +15,7 @@ import filelock
 from offline_replay.errors import CacheError, DatasetError, MissingFileError, UsageError
 from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
+from offline_replay.resources import cache_folder
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import VERSION, PackedFile
 
@@ -68,7 +69,7 @@ def prune_cache(
 
 
 def _our_files() -> list[Path]:
-    folder = cache.cache_folder()
+    folder = cache_folder()
     try:
         with os.scandir(folder) as entries:
             files = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
