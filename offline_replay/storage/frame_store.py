@@ -16,6 +16,7 @@ from offline_replay.formats.npy import Array
 from offline_replay.progress import progress_bar
 from offline_replay.resources import require_memory
 from offline_replay.storage import cache, gather
+from offline_replay.storage.batch_memory import allocate
 from offline_replay.storage.frames import USE_PACKED, Frames, MemoryFrames, PackedFrames, Placement
 from offline_replay.storage.packed_file import REPACK, PackedFile
 from offline_replay.storage.zstd_library import DECOMPRESS, Workspace
@@ -78,11 +79,12 @@ class FrameStore:
         windows, stacks, depth = indices.shape
         state = (depth, *self._shape) if channels_first else (*self._shape, depth)
         leading = (stacks, windows) if stacks_first else (windows, stacks)
-        out = np.empty(leading + state, self._dtype)
         state_bytes = depth * self._row_bytes
+        memory = allocate(windows * stacks * state_bytes)
+        out = memory.view(self._dtype).reshape(leading + state)
         job = (
             np.ascontiguousarray(indices, np.int64),
-            out.reshape(-1).view(np.uint8),
+            memory,
             state_bytes * (1 if stacks_first else stacks),
             state_bytes * (windows if stacks_first else 1),
             self._row_bytes,

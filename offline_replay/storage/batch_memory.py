@@ -1,0 +1,43 @@
+"""Memory for batches, used again once nothing refers to it any more.
+
+The system hands a large array new pages and zeroes each on first touch, which can take
+as long as building the batch.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+
+import numpy as np
+
+from offline_replay.formats.npy import Array
+
+_RECYCLED_SIZES = range(1 << 20, 128 << 20)
+_CACHE_LINE = 64
+_spares: collections.deque[memoryview] = collections.deque(maxlen=4)
+
+
+def allocate(size: int) -> Array:
+    """Uninitialised bytes that no other live array shares."""
+    if size not in _RECYCLED_SIZES:
+        return np.empty(size, np.uint8)
+    memory = _spare(size) or _aligned(size)
+    # Every view of this array keeps it alive, so it dies only with the last of them.
+    array = np.frombuffer(memory, np.uint8)
+    weakref.finalize(array, _spares.append, memory).atexit = False
+    return array
+
+
+def _spare(size: int) -> memoryview | None:
+    with contextlib.suppress(IndexError):
+        while len(memory := _spares.pop()) != size:
+            pass
+        return memory
+    return None
+
+
+def _aligned(size: int) -> memoryview:
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % _CACHE_LINE :][:size].data
