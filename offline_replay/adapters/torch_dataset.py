@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from offline_replay.errors import RowError
 from offline_replay.extras import import_extra
 from offline_replay.sampling.source import BatchSource
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = import_extra("torch", "torch")
 
-
-class TorchDataset(torch.utils.data.Dataset):
+class TorchDataset:
     """Item i is the whole i-th batch of an epoch: use `DataLoader(it, batch_size=None)`.
 
     A batch depends only on the epoch and i, so any number of workers gives the same batches
@@ -22,6 +17,7 @@ class TorchDataset(torch.utils.data.Dataset):
     """
 
     def __init__(self, source: BatchSource, batch_size: int, **order: Any) -> None:
+        torch = import_extra("torch", "torch")
         self._source, self._plan = source, source._plan(batch_size, **order)
         # In shared memory, so that set_epoch reaches persistent workers too.
         self._position = torch.zeros(2, dtype=torch.int64).share_memory_()
@@ -32,7 +28,7 @@ class TorchDataset(torch.utils.data.Dataset):
             raise RowError(
                 f"There is no batch {start} of epoch {epoch}: each has {len(self._plan)}."
             )
-        self._position[:] = torch.tensor([epoch, start])
+        self._position[0], self._position[1] = epoch, start
 
     def __len__(self) -> int:
         return len(self._plan) - int(self._position[1])
@@ -42,4 +38,4 @@ class TorchDataset(torch.utils.data.Dataset):
             raise RowError(f"There is no batch {number}: this epoch has {len(self):,}.")
         epoch, start = self._position.tolist()
         batch = self._source._batch(self._plan.ranks(epoch, start + number))
-        return torch.utils.data.default_convert(batch)
+        return import_extra("torch.utils.data", "torch").default_convert(batch)
