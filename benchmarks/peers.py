@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,10 @@ def dopamine_jax(dataset: Dataset, horizon: int, compress: bool) -> Sample:
 
 def d3rlpy(dataset: Dataset) -> Sample:
     """It stacks frames at horizon 1 only, and always gives float32 with channels first."""
+    import structlog
     from d3rlpy import dataset as d3
+
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
 
     episodes = [
         d3.Episode(e.observations[:, None], e.actions[:, None], e.rewards[:, None], e.terminated)

@@ -19,6 +19,7 @@ from offline_replay.storage.cache import packed_path
 GAMES = ("Asterix", "Breakout", "Enduro", "MsPacman", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 STEPS = 30_000  # 212 MB of raw frames, far more than a processor's caches hold
 STOCK, THREADED = "Dopamine", "packed, 2 threads"
+NOT_PEERS = ("memory", "packed", THREADED, "copying a batch")
 SETTINGS = [(size, horizon) for size in (32, 256) for horizon in (1, 3)]
 
 Times = dict[str, float]
@@ -85,23 +86,21 @@ def report(
         ratios = [times[STOCK] / times[name] for times in by_game.values() if name in times]
         return f"{statistics.median(ratios):.1f} ({min(ratios):.1f})" if ratios else "-"
 
-    def narrowest_lead(by_game: dict[str, Times]) -> str:
-        ours = ("memory", "packed", THREADED, "copying a batch")
-        leads = [t[n] / t["packed"] for t in by_game.values() for n in t if n not in ours]
-        return f"{min(leads):.2f}"
-
     rows = [[name, *(speedups(transitions[s], name) for s in SETTINGS)] for name in names[1:]]
-    rows.append(
-        [
-            "packed's narrowest lead over any peer",
-            *(narrowest_lead(transitions[s]) for s in SETTINGS),
-        ]
-    )
     workbench.print_table(
         "Times as fast as OutOfGraphReplayBuffer: the median game (the worst game)",
         ["", *(f"batch {size}, horizon {horizon}" for size, horizon in SETTINGS)],
         rows,
     )
+    for peer in (name for name in names if name not in NOT_PEERS):
+        lead, game = min(
+            (times[peer] / times["packed"], game)
+            for by_game in transitions.values()
+            for game, times in by_game.items()
+            if peer in times
+        )
+        print(f"Packed, at worst, is {lead:.2f} times as fast as {peer} ({game})")
+    print()
 
     rows = []
     for game, times in others.items():
