@@ -89,9 +89,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             "reward_shape": reward_shape, "reward_dtype": reward_dtype,
             "checkpoint_duration": checkpoint_duration, "keep_every": keep_every,
         }  # fmt: skip
-        self._asked = gin.get_bindings(OutOfGraphReplayBuffer) | {
-            name: value for name, value in given.items() if value is not None
-        }
+        layers = (*gin.get_bindings(OutOfGraphReplayBuffer).items(), *given.items())
+        self._asked = {name: value for name, value in layers if value is not None}
         required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
         shape = tuple(self._asked.get("observation_shape", (84, 84)))
         super().__init__(**required | {"observation_shape": shape})
