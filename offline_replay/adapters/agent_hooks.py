@@ -33,6 +33,7 @@ from offline_replay.errors import OfflineReplayError, UsageError, warn
 
 compat.repair()
 
+import tensorflow as tf
 from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
 from dopamine.jax.agents.implicit_quantile.implicit_quantile_agent import JaxImplicitQuantileAgent
 from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer
@@ -106,13 +107,23 @@ def _init_tf(agent: Any, init: Callable[..., None], args: Any, kwargs: dict[str,
         if isinstance(memory := getattr(replay, "memory", None), FixedReplayBuffer):
             _prepare(agent, memory)
             require_settings(memory, {"batch_size": replay.batch_size}, type(replay).__name__)
-            if memory._observation_shape != agent.observation_shape:
-                raise _other_shape(agent, memory._observation_shape)
+        if wanted or isinstance(memory, FixedReplayBuffer):
+            _follow_shape(agent, replay.memory._observation_shape)
         return replay
 
     agent._build_replay_buffer = build
     init(agent, *args, **kwargs)
     del agent._build_replay_buffer
+
+
+def _follow_shape(agent: Any, shape: tuple[int, ...]) -> None:
+    """Dopamine's gin files give CartPole the shape (4, 1), and its recordings have (4,)."""
+    if shape == agent.observation_shape:
+        return
+    if [n for n in shape if n != 1] != [n for n in agent.observation_shape if n != 1]:
+        raise _other_shape(agent, shape)
+    agent.observation_shape, agent.state = shape, np.zeros((1, *shape, agent.stack_size))
+    agent.state_ph = tf.compat.v1.placeholder(agent.observation_dtype, agent.state.shape)
 
 
 def _wrapper_with_ops(agent: Any) -> Any:

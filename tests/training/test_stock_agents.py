@@ -84,8 +84,9 @@ def test_tensorflow_agent(name, breakout, cartpole, tmp_path):
             train_command(tmp_path / "vectors", cartpole, name, *bindings)
             for bindings in (as_bytes, as_floats)
         ]
+        commands += [["evaluate", str(tmp_path / "vectors"), "--episodes=1"]]
     process = python("-c", RUN_COMMANDS, json.dumps(commands))
-    codes = [0, 0, 0, 1, 0] if on_vectors else [0, 0, 0]
+    codes = [0, 0, 0, 1, 0, 0] if on_vectors else [0, 0, 0]
     assert process.stdout.endswith(f"{codes}\n"), process.stderr
     if on_vectors:
         assert f"{owner}.observation_dtype = %tf.float32" in process.stderr
