@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tokenize
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -101,11 +101,21 @@ def operative_config(unused: Collection[str] = ()) -> str:
 
     `unused` names those that we did not, as in "ReplayBuffer.max_capacity".
     """
-    text = gin.operative_config_str(max_line_length=1000)
-    bound = gin.config_str(max_line_length=1000).splitlines()
+    text = _unwrapped(gin.operative_config_str)
+    bound = bound_config().splitlines()
     lacking = [line for line in bound if _LOOKED_UP.match(line) and line not in text.splitlines()]
     lacking = [line for line in lacking if _short_name(line) not in unused]
     return "\n".join([text, *(["# Also bound:", *lacking] if lacking else [])])
+
+
+def bound_config() -> str:
+    """Every binding, used or not."""
+    return _unwrapped(gin.config_str)
+
+
+def _unwrapped(write: Callable[..., str]) -> str:
+    """One line a binding. Gin would draw its rules just as wide."""
+    return re.sub(r"(?m)^# ={79,}$", "# " + "=" * 78, write(max_line_length=1000))
 
 
 def _short_name(line: str) -> str:

@@ -25,7 +25,7 @@ from offline_replay.sampling.queries import Dataset
 from offline_replay.training import checkpoints, environments, run_data
 from offline_replay.training.building import bound, create_agent, create_environment, describe
 from offline_replay.training.files import LOCK_NAME, write_atomically
-from offline_replay.training.gin_files import operative_config
+from offline_replay.training.gin_files import bound_config, operative_config
 from offline_replay.training.playing import require_play_settings, score_games
 from offline_replay.training.results import Iteration, Results, write_results
 from offline_replay.training.resuming import require_same_run
@@ -148,7 +148,7 @@ class FixedReplayRunner(run_experiment.Runner):
             observation_shape=shape,
             observation_dtype=dtype.name,
             max_steps_per_episode=self._max_steps_per_episode,
-            gin_config=gin.config_str(max_line_length=1000),
+            gin_config=bound_config(),
         )
         self._iterations: list[Iteration] = []
         if checkpoints.saved_iterations(self._folder):
