@@ -75,14 +75,16 @@ def measure_packing(run: Path) -> None:
     frames = sources(run, range(SUFFIXES))
     gzipped = sum(source.size() for source in frames)
     packed = sum(cache.packed_path(source).stat().st_size for source in frames)
-    print_table("Loading and packing", ["", "Measured"], [
+    speedup, growth = alone / together, packed / gzipped
+    rows = [
         ["Dopamine's load() of a checkpoint", f"{stock:.1f} s"],
         ["Our load()", f"{ours:.1f} s, {stock / ours:.1f} times as fast"],
         ["Packing a checkpoint", f"{alone / 4:.1f} s, peak {alone_peak:.0f} MB"],
-        ["Packing on two cores", f"{alone / together:.2f} times as fast, peak {together_peak:.0f} MB for both"],
+        ["Packing on two cores", f"{speedup:.2f} times as fast, peak {together_peak:.0f} MB"],
         ["Packing the run", f"{together + rest:.0f} s"],
-        ["Size", f"{gzipped / 1e9:.2f} GB gzipped, {packed / 1e9:.2f} GB packed ({packed / gzipped:.2f} times)"],
-    ])  # fmt: skip
+        ["Packed size", f"{packed / 1e9:.2f} GB, {growth:.2f} times the gzip"],
+    ]
+    print_table("Loading and packing", ["", "Measured"], rows)
 
 
 def memory(process: psutil.Process) -> tuple[float, float]:
@@ -97,7 +99,7 @@ def open_and_sample(run: Path, count: int) -> list[str]:
     source = open_dataset(run, suffixes=range(count)).transitions(seed=0)
     source.sample(32)
     opening = time.perf_counter() - started
-    for _ in range(20_000):
+    for _ in range(10_000):
         source.sample(32)
     private, mapped = memory(psutil.Process())
     return [f"{opening:.2f} s", f"{private:.0f} MB", f"{mapped:,.0f} MB"]
@@ -125,10 +127,15 @@ def batch_times(run: Path, counts: tuple[int, ...]) -> dict[str, float]:
     calls["prioritized"] = lambda: prioritized.set_priority(
         prioritized.sample_transition_batch()[7], priorities
     )
-    for _ in range(20_000):  # until the page tables cover the files
-        for name in (*buffers, "prioritized"):
-            calls[name]()
-    return workbench.microseconds(calls, rounds=9, seconds=0.3)
+    warm(run)
+    for buffer in buffers.values():  # as after long use, when the page tables cover the files
+        for checkpoint in buffer.dataset.checkpoints:
+            checkpoint.frames.file.content[::4096].sum()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    times = workbench.microseconds(calls, rounds=9, seconds=0.3)
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt - before
+    print(f"Pages read from disk while timing the warm cache: {faults}\n")
+    return times
 
 
 def evict(run: Path) -> None:
@@ -141,7 +148,7 @@ def sample_cold(run: Path) -> list[list[str]]:
     evict(run)
     source, rows, done = open_dataset(run).transitions(seed=1), [], 0
     source.sample(1)
-    for stop in (100, 1000, 10_000):
+    for stop in (100, 1000, 3000):
         started = time.perf_counter()
         for _ in range(stop - done):
             source.sample(32)
@@ -167,10 +174,8 @@ def loader_workers(run: Path, method: str) -> list[str]:
     for _ in range(2000):
         next(loader)
     workers = [psutil.Process(worker.pid) for worker in loader._workers]
-    return [
-        method,
-        f"{max(worker.memory_full_info().uss - mapped_alone(worker) for worker in workers) / 1e6:.0f} MB",
-    ]
+    largest = max(worker.memory_full_info().uss - mapped_alone(worker) for worker in workers)
+    return [method, f"{largest / 1e6:.0f} MB"]
 
 
 def mapped_alone(process: psutil.Process) -> int:
@@ -215,9 +220,8 @@ def measure_sampling(run: Path) -> None:
         for n in counts
     ]
     print_table("Sampling", [*header, "Time / 1M's", "Times as fast as Dopamine on 1M"], rows)
-    print(
-        f"Prioritized sample and update at 50M: {times['prioritized'] / times[str(SUFFIXES)]:.2f} times uniform\n"
-    )
+    cost = times["prioritized"] / times[str(SUFFIXES)]
+    print(f"A prioritized sample and update at 50M takes {cost:.2f} times a uniform batch\n")
     rows = [in_new_process(loader_workers, run, method) for method in ("fork", "spawn")]
     print_table(
         "Four DataLoader workers",

@@ -267,7 +267,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             self._seed = int(self._transitions._rng.integers(_UNLIMITED))
         self._dataset, self._transitions = dataset, None
         for name, shape, dtype in signature[:4]:
-            vars(self).update({f"_{name}_shape": shape, f"_{name}_dtype": dtype})
+            setattr(self, f"_{name}_shape", shape)
+            setattr(self, f"_{name}_dtype", dtype)
         self._state_shape = (*signature[0].shape, self._stack_size)
         self._extra_storage_types = signature[4:]
         ring, *others = (checkpoint.ring for checkpoint in dataset.checkpoints)

@@ -268,7 +268,8 @@ def test_gin_configures_it_and_the_base_classs_bindings_reach_it(logs):
         OutOfGraphReplayBuffer.stack_size = 3
         FixedReplayBuffer.stack_size = 2
         FixedReplayBuffer.data_dir = '{logs}'
-        FixedReplayBuffer.selection = [@select(), @rows(), @split(), @random_episodes(), @best_episodes()]
+        FixedReplayBuffer.selection = [
+            @select(), @rows(), @split(), @random_episodes(), @best_episodes()]
         select.suffixes = '0,2'
         rows.count = 90
         split.validation = 0.2
