@@ -99,7 +99,10 @@ def _pack(
     path = packed_path(source)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        was_tried = path.with_suffix(LOCK).exists()  # listing a large cache for each file is slow
         with _alone_with(path, on_progress):
+            for leftover in path.parent.glob(f"{path.stem}.*{PARTIAL}") if was_tried else ():
+                leftover.unlink(missing_ok=True)  # of a packer that was killed
             current = open_current(source)  # another process may have packed it meanwhile
             if current and (replacing is None or _is_mended(current, replacing)):
                 return current
@@ -139,8 +142,6 @@ def _alone_with(path: Path, on_progress: OnProgress | None) -> Iterator[None]:
 
 
 def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
-    for leftover in path.parent.glob(f"{path.stem}.*{PARTIAL}"):  # of a packer that was killed
-        leftover.unlink(missing_ok=True)
     # A name of its own, so that two packers never share a file even where locks do not work.
     partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
