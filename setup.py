@@ -55,7 +55,7 @@ setup(
         "tensorboard",  # Dopamine needs it and does not say so
         "tensorflow>=2.18",
         "tqdm>=4.64",
-        "zlib-ng>=0.5",
+        "zlib-ng>=0.5,<2",
         "zstandard>=0.22",
     ],
     extras_require=EXTRAS,

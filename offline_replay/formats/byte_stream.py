@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from zlib_ng import gzip_ng, zlib_ng
+from zlib_ng import zlib_ng
 
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.location import Location
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_SOURCE_READ_BYTES = 128 << 10
 _TEXT_STARTS = {
     b"<": "a web page, probably an error page saved in place of the download",
     b"version ": "a Git LFS pointer, not the data",
@@ -27,7 +28,8 @@ class ByteStream:
         self.is_gzip = self._source.start.startswith(_GZIP_MAGIC)
         self._content: Any = self._source
         if self.is_gzip:
-            self._content = gzip_ng.GzipNGFile(fileobj=self._source, mode="rb")  # type: ignore[no-untyped-call]
+            # GzipNGFile wraps this reader, and would copy every byte once more under the GIL.
+            self._content = vars(zlib_ng)["_GzipReader"](self._source, _SOURCE_READ_BYTES)
 
     def __enter__(self) -> ByteStream:
         return self

@@ -99,7 +99,7 @@ class _Packer:
 
     def _chunks(self) -> Iterator[Array]:
         """Whole blocks, as rows of bytes."""
-        rows = _CHUNK_BYTES // self._block_bytes * self._block_rows
+        rows = max(1, _CHUNK_BYTES // self._block_bytes) * self._block_rows
         while len(chunk := self._reader.read_rows(rows)):
             yield chunk.reshape(len(chunk), -1).view(np.uint8)
 

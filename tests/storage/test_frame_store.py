@@ -100,3 +100,9 @@ def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path):
     assert 0 != first == second != third == fourth
     store = FrameStore(files, np.arange(4) * 3000)
     assert np.array_equal(store.read(np.arange(12_000)), np.concatenate(arrays))
+
+
+def test_a_row_larger_than_a_chunk(tmp_path):
+    frames = np.arange(1, 4, dtype=np.uint8)[:, None].repeat(5 << 20, axis=1)
+    store = FrameStore([stored(tmp_path / "frames.gz", frames)], np.array([0]))
+    assert np.array_equal(store.read(np.array([2, 0])), frames[[2, 0]])
