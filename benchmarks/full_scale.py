@@ -25,7 +25,6 @@ from benchmarks.recordings import recorded
 from benchmarks.workbench import in_new_process, print_table
 from offline_replay import open_dataset
 from offline_replay.formats.discovery import find_checkpoints
-from offline_replay.resources import core_count
 from offline_replay.storage import cache
 
 GAME, RECORDED_STEPS, SUFFIXES, ROWS = "Seaquest", 205_000, 50, 1_000_000
@@ -71,8 +70,8 @@ def measure_packing(run: Path) -> None:
         alone, alone_peak = in_new_process(pack, run, range(4), 1)
     with workbench.on_cores(2):
         together, together_peak = in_new_process(pack, run, range(4), 2)
-    rest, _ = in_new_process(pack, run, range(4, SUFFIXES), core_count())
     frames = sources(run, range(SUFFIXES))
+    cache.pack_all(frames)
     gzipped = sum(source.size() for source in frames)
     packed = sum(cache.packed_path(source).stat().st_size for source in frames)
     speedup, growth = alone / together, packed / gzipped
@@ -81,7 +80,6 @@ def measure_packing(run: Path) -> None:
         ["Our load()", f"{ours:.1f} s, {stock / ours:.1f} times as fast"],
         ["Packing a checkpoint", f"{alone / 4:.1f} s, peak {alone_peak:.0f} MB"],
         ["Packing on two cores", f"{speedup:.2f} times as fast, peak {together_peak:.0f} MB"],
-        ["Packing the run", f"{together + rest:.0f} s"],
         ["Packed size", f"{packed / 1e9:.2f} GB, {growth:.2f} times the gzip"],
     ]
     print_table("Loading and packing", ["", "Measured"], rows)
@@ -127,9 +125,9 @@ def batch_times(run: Path, counts: tuple[int, ...]) -> dict[str, float]:
     calls["prioritized"] = lambda: prioritized.set_priority(
         prioritized.sample_transition_batch()[7], priorities
     )
-    warm(run)
     for buffer in buffers.values():  # as after long use, when the page tables cover the files
         for checkpoint in buffer.dataset.checkpoints:
+            warm(run, range(checkpoint.suffix, checkpoint.suffix + 1))
             checkpoint.frames.file.content[::4096].sum()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
     times = workbench.microseconds(calls, rounds=9, seconds=0.3)
@@ -184,8 +182,8 @@ def mapped_alone(process: psutil.Process) -> int:
     return sum(m.private_clean + m.private_dirty for m in maps if m.path.endswith(cache.PACKED))
 
 
-def warm(run: Path) -> None:
-    for source in sources(run, range(SUFFIXES)):
+def warm(run: Path, suffixes: range = range(SUFFIXES)) -> None:
+    for source in sources(run, suffixes):
         with cache.packed_path(source).open("rb") as file:
             for _ in iter(functools.partial(file.read, 1 << 24), b""):
                 pass
