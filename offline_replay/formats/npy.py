@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -93,9 +95,19 @@ class NpyReader(ByteStream):
         transposed, self._fortran_order = self._fortran_order, False
         step = max(1, 16 * _CHUNK_BYTES // header.row_bytes)
         description = f"Reading {self.location.name}"
-        with progress_bar(description, header.rows, "row", show=header.rows > step) as bar:
+        with (
+            progress_bar(description, header.rows, "row", show=header.rows > step) as bar,
+            ThreadPoolExecutor(1) as pool,
+        ):
             for start in range(0, max(header.rows, 1), step):
+                # Getting new pages from the system is as slow as inflating, so the two overlap.
+                following = whole[start + step : start + 2 * step].reshape(-1).view(np.uint8)
+                touching = (
+                    pool.submit(following[:: mmap.PAGESIZE].fill, 0) if len(following) else None
+                )
                 self._read_into(whole[start : start + step])
+                if touching:
+                    touching.result()
                 bar.update(step)
         if transposed:
             return np.ascontiguousarray(whole.reshape(header.shape[::-1]).T)

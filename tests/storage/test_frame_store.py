@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offline_replay import ReplayWriter
+from offline_replay.formats import npy
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import read_header
 from offline_replay.storage import cache, packing
@@ -106,3 +107,9 @@ def test_a_row_larger_than_a_chunk(tmp_path):
     frames = np.arange(1, 4, dtype=np.uint8)[:, None].repeat(5 << 20, axis=1)
     store = FrameStore([stored(tmp_path / "frames.gz", frames)], np.array([0]))
     assert np.array_equal(store.read(np.array([2, 0])), frames[[2, 0]])
+
+
+def test_an_array_read_in_many_steps_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(npy, "_CHUNK_BYTES", 1000)
+    frames = np.random.default_rng(0).integers(1, 256, (700, 333), np.uint8)
+    assert np.array_equal(npy.read_array(stored(tmp_path / "frames.gz", frames).source), frames)
