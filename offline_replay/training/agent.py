@@ -21,6 +21,8 @@ compat.repair()
 
 from dopamine.jax.agents.dqn import dqn_agent  # noqa: E402
 
+_UPDATES_IN_FLIGHT = 2
+
 
 @gin.configurable(denylist=["num_actions", "summary_writer"])
 class OfflineAgent(dqn_agent.JaxDQNAgent):
@@ -101,6 +103,9 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
                 drawn.keys, priorities=np.sqrt(np.abs(np.asarray(row_losses)) + 1e-10)
             )
         self._recent_losses.append(row_losses)
+        # JAX would let us run far ahead of the device, in bursts that drain the prefetched batches.
+        if len(self._recent_losses) > _UPDATES_IN_FLIGHT:
+            self._recent_losses[-1 - _UPDATES_IN_FLIGHT].block_until_ready()
         if len(self._recent_losses) >= 32:  # Reading a loss waits for the device, so do it rarely.
             self._collect_losses()
 
