@@ -20,7 +20,7 @@ from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
 from offline_replay.resources import cache_folder
 from offline_replay.storage.all_cores import OnProgress, run_on_all_cores
-from offline_replay.storage.packed_file import VERSION, PackedFile
+from offline_replay.storage.packed_file import READABLE_VERSIONS, ZSTD, PackedFile
 from offline_replay.storage.packing import write_packed
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
@@ -35,8 +35,14 @@ class State(enum.Enum):
 
 
 def packed_path(source: Location) -> Path:
-    digest = hashlib.sha256(os.fsencode(source.identity())).hexdigest()
-    return cache_folder() / f"{digest[:32]}-v{VERSION}{PACKED}"
+    """Where the packed copy is, in the newest format at hand, or else where it will be."""
+    paths = _paths(source)
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _paths(source: Location) -> list[Path]:
+    digest, folder = hashlib.sha256(os.fsencode(source.identity())).hexdigest(), cache_folder()
+    return [folder / f"{digest[:32]}-v{version}{PACKED}" for version in READABLE_VERSIONS]
 
 
 def look_up(source: Location) -> tuple[State, PackedFile | None]:
@@ -96,7 +102,7 @@ def pack_all(
 def _pack(
     source: Location, on_progress: OnProgress | None, replacing: PackedFile | None
 ) -> PackedFile:
-    path = packed_path(source)
+    path, *older = _paths(source)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         was_tried = path.with_suffix(LOCK).exists()  # listing a large cache for each file is slow
@@ -109,6 +115,9 @@ def _pack(
             with progress_bar(f"Packing {source.name}", 100, "%", show=not on_progress) as bar:
                 _write(source, path, on_progress or (lambda f: bar.update(int(100 * f) - bar.n)))
             packed = PackedFile(path)
+            for superseded in older:
+                with contextlib.suppress(OSError):
+                    superseded.unlink()
     except OSError as error:
         raise _cache_failure(source, error) from error
     if packed.description.source_stamp != source.stamp():
@@ -155,7 +164,7 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
 
 
 def _neighbours_dictionaries(source: Location) -> Iterator[bytes]:
-    """Those of the packed suffixes before this one, the most used first."""
+    """The zstd dictionaries of the packed suffixes before this one, the most used first."""
     name = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", source.name)
     if name is None:
         return
@@ -163,7 +172,8 @@ def _neighbours_dictionaries(source: Location) -> Iterator[bytes]:
     for suffix in range(max(0, int(name[2]) - _NEIGHBOURS), int(name[2])):
         path = packed_path(source.parent / f"{name[1]}{suffix}{name[3]}")
         with contextlib.suppress(OSError, CacheError):
-            uses[PackedFile(path).dictionary()] += 1
+            if (packed := PackedFile(path)).description.codec == ZSTD:
+                uses[packed.dictionary()] += 1
     yield from (content for content, _ in uses.most_common(_DICTIONARIES_TRIED) if content)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -55,6 +56,29 @@ def _prefetch(_context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+def _loader(bits: int) -> Any:
+    def load(_context: Any, address: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            source = builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer())
+            return builder.zext(builder.load(source, align=1), _WORD)
+
+        return types.int64(types.int64), generate
+
+    return intrinsic(load)
+
+
+def _storer(bits: int) -> Any:
+    def store(_context: Any, address: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            target = builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer())
+            builder.store(builder.trunc(arguments[1], ir.IntType(bits)), target, align=1)
+            return context.get_dummy_value()
+
+        return types.void(types.int64, types.int64), generate
+
+    return intrinsic(store)
+
+
 def _call(_context: Any, function: Any, arguments: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         words = cgutils.unpack_tuple(builder, values[1])
@@ -69,3 +93,11 @@ pointer = intrinsic(_pointer)  # pointer(address), for numba.carray
 copy = intrinsic(_copy)  # copy(destination, source, size)
 prefetch = intrinsic(_prefetch)  # prefetch(address); any address is safe
 call = intrinsic(_call)  # call(function, (word, ...)) for a C function of pointers and sizes
+# load8(address) and store8(address, value), at any alignment. Loads are unsigned below 64 bits.
+load8, load16, load32, load64 = map(_loader, (8, 16, 32, 64))
+store8, store16, store32, store64 = map(_storer, (8, 16, 32, 64))
+
+
+@compiled
+def address_of(array: Any) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]

@@ -19,6 +19,7 @@ from offline_replay.storage import cache, gather
 from offline_replay.storage.batch_memory import allocate
 from offline_replay.storage.frames import USE_PACKED, Frames, MemoryFrames, PackedFrames, Placement
 from offline_replay.storage.packed_file import REPACK, PackedFile
+from offline_replay.storage.stacking import should_stream
 from offline_replay.storage.zstd_library import DECOMPRESS, Workspace
 
 _WORKSPACE = Workspace()
@@ -30,7 +31,7 @@ class _Map:
 
     table: Array
     placements: dict[int, Placement]
-    block_rows: int
+    part_rows: int  # the most frames that are decoded together
 
 
 class FrameStore:
@@ -89,6 +90,7 @@ class FrameStore:
             state_bytes * (windows if stacks_first else 1),
             self._row_bytes,
             self._row_bytes if channels_first else self._dtype.itemsize,
+            should_stream(memory, self._row_bytes),
         )
         if threads == 1:
             self._finish(job, self._gather(job, 0, windows), windows)
@@ -103,10 +105,10 @@ class FrameStore:
 
     def _gather(self, job: tuple[Any, ...], start: int, stop: int) -> tuple[int, int, int]:
         current = self._map
-        block_bytes = current.block_rows * self._row_bytes
-        scratch = _WORKSPACE.scratch(self._row_bytes + job[0].shape[2] * block_bytes)
+        part_bytes = current.part_rows * self._row_bytes
+        scratch = _WORKSPACE.scratch(self._row_bytes + job[0].shape[2] * part_bytes)
         decoder = (DECOMPRESS, _WORKSPACE.context)
-        return gather.gather(current.table, *job, decoder, scratch, block_bytes, start, stop)  # type: ignore[call-arg]
+        return gather.gather(current.table, *job, decoder, scratch, part_bytes, start, stop)  # type: ignore[call-arg]
 
     def _finish(self, job: tuple[Any, ...], outcome: tuple[int, int, int], stop: int) -> None:
         """Opens or repairs each file that the loop stopped at, and lets it go on."""
@@ -133,10 +135,11 @@ class FrameStore:
                 place = placements[number] = self._file(number).placement()
                 table[number, gather.FIRST :] = (
                     *(place.first, place.stop, place.address),
-                    *(place.block_rows, place.index_offset, place.dictionary),
+                    *(place.block_rows, place.index_offset, place.dictionary, place.patched),
                 )
                 bar.update()
-        self._map = _Map(table, placements, int(table[:, gather.BLOCK_ROWS].max()))
+        part_rows = np.where(table[:, gather.PATCHED], 1, table[:, gather.BLOCK_ROWS])
+        self._map = _Map(table, placements, int(part_rows.max()))
 
     def _file(self, number: int) -> Frames:
         frames = self._files[number]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from offline_replay.formats.location import Location
 from offline_replay.formats.npy import Array, Header, NpyReader
 from offline_replay.resources import require_memory
 from offline_replay.storage import cache
-from offline_replay.storage.packed_file import PackedFile
+from offline_replay.storage.packed_file import PATCHES, PackedFile
 from offline_replay.storage.packing import find_blanks
+
+if TYPE_CHECKING:
+    from offline_replay.storage.patches import PatchDictionary
+    from offline_replay.storage.zstd_library import Dictionary
 
 USE_PACKED = 'Use the packed store, which needs almost none: data_dir=... with storage="packed"'
 
@@ -30,6 +34,7 @@ class Placement:
     block_rows: int = 0
     index_offset: int = 0
     dictionary: int = 0
+    patched: bool = False
 
 
 class Frames(Protocol):
@@ -72,10 +77,7 @@ class PackedFrames:
 
     def placement(self) -> Placement:
         if self._placement is None:
-            from offline_replay.storage.zstd_library import load_dictionary
-
-            content = self._read(PackedFile.dictionary)
-            file, dictionary = self._current(), load_dictionary(content) if content else None
+            dictionary, file = self._read(_load_dictionary), self._current()
             self._placement = Placement(
                 first=0,
                 stop=self.header.rows,
@@ -84,6 +86,7 @@ class PackedFrames:
                 block_rows=file.description.block_rows,
                 index_offset=file.description.index_offset,
                 dictionary=dictionary.address if dictionary else 0,
+                patched=file.description.codec == PATCHES,
             )
         return self._placement
 
@@ -173,6 +176,20 @@ class MemoryFrames:
                 array[max(0, position) : max(0, position) + len(kept)] = kept
                 position += len(chunk)
             return array
+
+
+def _load_dictionary(file: PackedFile) -> Dictionary | PatchDictionary | None:
+    # Imported late, because listing episodes needs neither cffi nor Numba.
+    from offline_replay.storage.patches import PatchDictionary
+    from offline_replay.storage.zstd_library import load_dictionary
+
+    content = file.dictionary()
+    if file.description.codec != PATCHES:
+        return load_dictionary(content) if content else None
+    try:
+        return PatchDictionary(content, file.description.header.row_bytes)
+    except ValueError as error:
+        raise file.damaged(str(error)) from None
 
 
 def _scan(source: Location, slots: Array) -> Array:

@@ -6,17 +6,31 @@ import numpy as np
 from numba import carray
 
 from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import call, compiled, copy, pointer, prefetch
+from offline_replay.storage.compiled import (
+    address_of,
+    call,
+    compiled,
+    load32,
+    load64,
+    pointer,
+    prefetch,
+)
 from offline_replay.storage.packed_file import SEED_PERIOD
+from offline_replay.storage.patches import apply_record
+from offline_replay.storage.stacking import finish_streaming, write_stack
 
 # The table has one row a file. BASE is the index of the file's slot 0, and slots FIRST to
 # STOP - 1 are at hand. BLOCK_ROWS is 0 for raw frames, where ADDRESS is that of slot FIRST.
-BASE, FIRST, STOP, ADDRESS, BLOCK_ROWS, INDEX_OFFSET, DICTIONARY = range(7)
-TABLE_WIDTH = 7
+BASE, FIRST, STOP, ADDRESS, BLOCK_ROWS, INDEX_OFFSET, DICTIONARY, PATCHED = range(8)
+TABLE_WIDTH = 8
+
+# The scratch has one part for each frame of a stack. A part holds a whole zstd block, or one
+# patched frame, and then knows where the rest of that frame's block lies.
+_INDEX, _LAST_USED, _MEMORY, _RECORD, _BLOCK_END = range(5)
 
 DONE, NOT_AT_HAND, DAMAGED = range(3)
 _ADLER_MODULUS = 65_521
-_CACHE_LINE = 64
+_CACHE_LINE, _PREFETCH_BYTES = 64, 8192
 
 
 @compiled
@@ -28,24 +42,24 @@ def gather(
     stack_stride: int,
     row_bytes: int,
     item_bytes: int,
+    stream: bool,
     decoder: tuple[int, int],
     scratch: Array,
-    block_bytes: int,
+    part_bytes: int,
     start: int,
     stop: int,
 ) -> tuple[int, int, int]:
     """Writes the stacks of windows `start` to `stop` - 1 into `out`.
 
     `indices` is (windows, stacks, frames), with -1 for a frame of zeros. The frames of a
-    stack alternate every `item_bytes`. `scratch` holds a zero frame and one block for each
-    frame of a stack. Returns the outcome, the window reached, and the file at fault.
+    stack alternate every `item_bytes`. `scratch` starts with a frame of zeros, and has room
+    for the parts. Returns the outcome, the window reached, and the file at fault.
     """
-    depth = indices.shape[2]
-    blank = _address_of(scratch)
+    depth, blank = indices.shape[2], address_of(scratch)
     scratch[:row_bytes] = 0
-    frames = np.empty(depth, np.int64)
-    held = np.full(depth, -1)  # the first index of the block in each part of the scratch
-    last_used = np.zeros(depth, np.int64)
+    frames, parts = np.empty(depth, np.int64), np.full((depth, 5), -1)
+    for part in range(depth):
+        parts[part, _MEMORY] = blank + row_bytes + part * part_bytes
     clock = file = 0
     for window in range(start, stop):
         _prefetch_ahead(table, indices, window, stop)
@@ -59,28 +73,30 @@ def gather(
                     file = _file_of(table, index)
                 slot, block_rows = index - table[file, BASE], table[file, BLOCK_ROWS]
                 if not table[file, FIRST] <= slot < table[file, STOP]:
+                    finish_streaming()
                     return NOT_AT_HAND, window, file
                 if block_rows == 0:
                     frames[place] = table[file, ADDRESS] + (slot - table[file, FIRST]) * row_bytes
                     continue
-                within = slot % block_rows
-                part = _part_for(held, last_used, index - within)
-                block = blank + row_bytes + part * block_bytes
-                if held[part] != index - within:
-                    if not _decode(table[file], slot // block_rows, block, row_bytes, decoder):
+                within = 0 if table[file, PATCHED] else slot % block_rows
+                part = _part_for(parts, index - within)
+                if parts[part, _INDEX] != index - within:
+                    if table[file, PATCHED]:
+                        is_sound = _patch(table[file], slot, parts, part, row_bytes)
+                    else:
+                        memory = parts[part, _MEMORY]
+                        is_sound = _decompress(table[file], slot, memory, row_bytes, decoder)
+                    if not is_sound:
+                        finish_streaming()
                         return DAMAGED, window, file
-                    held[part] = index - within
+                    parts[part, _INDEX] = index - within
                 clock += 1
-                last_used[part] = clock
-                frames[place] = block + within * row_bytes
-            target = _address_of(out) + window * window_stride + stack * stack_stride
-            _interleave(frames, target, row_bytes, item_bytes)
+                parts[part, _LAST_USED] = clock
+                frames[place] = parts[part, _MEMORY] + within * row_bytes
+            target = address_of(out) + window * window_stride + stack * stack_stride
+            write_stack(frames, target, row_bytes, item_bytes, stream)
+    finish_streaming()
     return DONE, stop, file
-
-
-@compiled
-def _address_of(array: Array) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @compiled
@@ -94,82 +110,101 @@ def _file_of(table: Array, index: int) -> int:
 
 
 @compiled
-def _part_for(held: Array, last_used: Array, block: int) -> int:
-    """The part of the scratch that holds `block`, or else the one used longest ago."""
+def _part_for(parts: Array, index: int) -> int:
+    """The part that starts at `index`, or else the one used longest ago."""
     oldest = 0
-    for part in range(len(held)):
-        if held[part] == block:
+    for part in range(len(parts)):
+        if parts[part, _INDEX] == index:
             return part
-        if last_used[part] < last_used[oldest]:
+        if parts[part, _LAST_USED] < parts[oldest, _LAST_USED]:
             oldest = part
     return oldest
 
 
 @compiled
 def _prefetch_ahead(table: Array, indices: Array, window: int, stop: int) -> None:
-    """Asks for the index entry of the window after next, and the blocks of the next."""
+    """Asks for the index entries of the window after next, and the blocks of the next."""
     for ahead in range(window + 1, min(window + 3, stop)):
         index = indices[ahead, 0, 0]
         file = table[_file_of(table, index)]
         slot = index - file[BASE]
         if file[BLOCK_ROWS] == 0 or not 0 <= slot < file[STOP]:
             continue
-        entry = file[ADDRESS] + file[INDEX_OFFSET] + 8 * (slot // file[BLOCK_ROWS])
+        last = min(max(indices[ahead, -1, -1] - file[BASE], slot), file[STOP] - 1)
+        first_entry, last_entry = _entry(file, slot), _entry(file, last) + 8
         if ahead == window + 2:
-            prefetch(entry)
+            prefetch(first_entry)
+            prefetch(last_entry)
             continue
-        offsets = carray(pointer(entry), 2, np.int64)
         # Clamped first: the index is not checked yet, and a range that overflows never ends.
-        for line in range(0, 2 * max(0, min(offsets[1] - offsets[0], 2048)), _CACHE_LINE):
-            prefetch(file[ADDRESS] + offsets[0] + line)
+        size = max(0, min(load64(last_entry) - load64(first_entry), _PREFETCH_BYTES))
+        for line in range(0, size + _CACHE_LINE, _CACHE_LINE):
+            prefetch(file[ADDRESS] + load64(first_entry) + line)
 
 
 @compiled
-def _decode(file: Array, block: int, target: int, row_bytes: int, decoder: tuple[int, int]) -> bool:
-    offsets = carray(pointer(file[ADDRESS] + file[INDEX_OFFSET] + 8 * block), 2, np.int64)
-    start, end = offsets[0], offsets[1]
+def _entry(file: Array, slot: int) -> int:
+    address: int = file[ADDRESS] + file[INDEX_OFFSET] + 8 * (slot // file[BLOCK_ROWS])
+    return address
+
+
+@compiled
+def _checked_block(file: Array, slot: int) -> tuple[int, int]:
+    """The address and the size of the block that holds `slot`. A damaged one has no size."""
+    start, end = load64(_entry(file, slot)), load64(_entry(file, slot) + 8)
     if not 0 <= start < end <= file[INDEX_OFFSET] or end - start <= 4:
-        return False
+        return 0, 0
     address, size = file[ADDRESS] + start + 4, end - start - 4
-    stored = carray(pointer(address - 4), 4, np.uint8)
-    checksum = _adler32(carray(pointer(address), size, np.uint8), block % SEED_PERIOD + 1)
-    for byte in range(4):
-        if stored[byte] != (checksum >> 8 * byte) & 0xFF:
-            return False
-    wanted = row_bytes * min(file[BLOCK_ROWS], file[STOP] - block * file[BLOCK_ROWS])
+    checksum = _adler32(address, size, slot // file[BLOCK_ROWS] % SEED_PERIOD + 1)
+    return address, size if checksum == load32(address - 4) else 0
+
+
+@compiled
+def _decompress(
+    file: Array, slot: int, target: int, row_bytes: int, decoder: tuple[int, int]
+) -> bool:
+    address, size = _checked_block(file, slot)
+    wanted = row_bytes * min(file[BLOCK_ROWS], file[STOP] - slot + slot % file[BLOCK_ROWS])
     function, context = decoder
-    decoded: int = call(function, (context, target, wanted, address, size, file[DICTIONARY]))
-    return bool(decoded == wanted)
+    arguments = (context, target, wanted, address, size, file[DICTIONARY])
+    return bool(size and call(function, arguments) == wanted)
 
 
 @compiled
-def _adler32(data: Array, seed: int) -> int:
-    # As two plain sums, which the compiler vectorises.
-    size, total, weighted = len(data), 0, 0
-    for position in range(size):
-        total += data[position]
-        weighted += np.int64(np.uint32(size - position)) * data[position]
-    return (seed * size + weighted) % _ADLER_MODULUS << 16 | (seed + total) % _ADLER_MODULUS
+def _patch(file: Array, slot: int, parts: Array, part: int, row_bytes: int) -> bool:
+    """Goes on from the latest earlier frame of the block that a part holds, if any does."""
+    index = file[BASE] + slot
+    reached, before, record, end = index - slot % file[BLOCK_ROWS] - 1, 0, 0, 0
+    for other in range(len(parts)):
+        if reached < parts[other, _INDEX] < index:
+            reached, before = parts[other, _INDEX], parts[other, _MEMORY]
+            record, end = parts[other, _RECORD], parts[other, _BLOCK_END]
+    if before == 0:
+        record, size = _checked_block(file, slot)
+        end = record + size
+    frame = parts[part, _MEMORY]
+    for _ in range(index - reached):
+        record, before = (
+            apply_record(record, end, before, frame, row_bytes, file[DICTIONARY]),
+            frame,
+        )
+        if record == 0:
+            return False
+    parts[part, _RECORD], parts[part, _BLOCK_END] = record, end
+    return True
 
 
 @compiled
-def _interleave(frames: Array, target: int, row_bytes: int, item_bytes: int) -> None:
-    depth = len(frames)
-    if depth == 1 or item_bytes == row_bytes:
-        for place in range(depth):
-            copy(target + place * row_bytes, frames[place], row_bytes)
-    elif depth == 4 and item_bytes == 1:  # Atari: one 32-bit store a pixel, which vectorises
-        pixels = carray(pointer(target), row_bytes, np.uint32)
-        a = carray(pointer(frames[0]), row_bytes, np.uint8)
-        b = carray(pointer(frames[1]), row_bytes, np.uint8)
-        c = carray(pointer(frames[2]), row_bytes, np.uint8)
-        d = carray(pointer(frames[3]), row_bytes, np.uint8)
-        for i in range(row_bytes):
-            pixels[i] = a[i] | b[i] << 8 | c[i] << 16 | d[i] << 24
-    else:
-        stacked = carray(pointer(target), (row_bytes // item_bytes, depth, item_bytes), np.uint8)
-        for place in range(depth):
-            frame = carray(pointer(frames[place]), (len(stacked), item_bytes), np.uint8)
-            for byte in range(item_bytes):
-                for i in range(len(stacked)):
-                    stacked[i, place, byte] = frame[i, byte]
+def _adler32(address: int, size: int, seed: int) -> int:
+    # As two plain sums, in pieces small enough for 32 bits, which the compiler vectorises.
+    low, high = seed, 0
+    for start in range(0, size, 4096):
+        piece = carray(pointer(address + start), min(4096, size - start), np.uint8)
+        total = weighted = np.uint32(0)
+        for position in range(len(piece)):
+            total = np.uint32(total + piece[position])
+            weighted = np.uint32(weighted + np.uint32(position) * piece[position])
+        low += int(total)
+        high = (high + low * len(piece) - int(weighted)) % _ADLER_MODULUS
+        low %= _ADLER_MODULUS
+    return high << 16 | low

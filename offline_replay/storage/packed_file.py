@@ -1,7 +1,8 @@
-"""The packed file format: frames in small zstd blocks that decode independently.
+"""The packed file format: frames in small blocks that decode independently.
 
     magic, version      8 + 4 bytes
-    blocks              each: Adler-32 of what follows, then one zstd frame
+    blocks              each: Adler-32 of what follows, then one zstd frame, or the records
+                        that `patches` describes
     dictionary, blanks  zstd frames; blanks has one bit a row, set where the frame is all zero
     index               uint64 offset of each block, and of the end of the last
     description         JSON
@@ -9,17 +10,20 @@
 
 Numbers are little-endian. A block's Adler-32 starts from `checksum_seed`, so a damaged
 index that leads to another block is caught too.
+
+Version 1 has only zstd blocks, and no `codec` in its description.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,8 +35,11 @@ from offline_replay.errors import CacheError
 from offline_replay.formats.npy import MAX_ROW_BYTES, PLAIN_NUMBER, Array, Header
 from offline_replay.storage.mapping import map_file
 
-VERSION = 1
-PREAMBLE = b"OFFRPACK" + struct.pack("<I", VERSION)
+VERSION, READABLE_VERSIONS = 2, (2, 1)
+_PREAMBLES = {v: b"OFFRPACK" + struct.pack("<I", v) for v in READABLE_VERSIONS}
+PREAMBLE = _PREAMBLES[VERSION]
+ZSTD, PATCHES = "zstd", "patches"
+PATCHABLE_ROW_BYTES = range(512, (1 << 16) + 1, 8)  # an offset in a frame must fit in two bytes
 SEED_PERIOD = 65_520
 REPACK = "Delete it, or run `offline-replay cache prune`; it is packed again on next use"
 _TRAILER = struct.Struct("<II")
@@ -52,6 +59,7 @@ class Description:
     dictionary: list[int]  # offset, length and CRC-32
     blanks: list[int]
     index_offset: int
+    codec: str = ZSTD
 
     @property
     def header(self) -> Header:
@@ -71,6 +79,8 @@ class Description:
             and min(sizes) >= 0
             and PLAIN_NUMBER.fullmatch(self.dtype) is not None
             and 0 < self.block_rows * self.header.row_bytes <= MAX_ROW_BYTES
+            and self.codec in (ZSTD, PATCHES)
+            and (self.codec == ZSTD or self.header.row_bytes in PATCHABLE_ROW_BYTES)
         )
 
     def write(self, file: BinaryIO) -> None:
@@ -115,17 +125,26 @@ class PackedFile:
 
     def content_checksum(self) -> int:
         """Decodes everything, and gives the CRC-32 of all frames."""
-        dictionary, header, checksum = self.dictionary(), self.description.header, 0
-        decoder = zstandard.ZstdDecompressor(
-            zstandard.ZstdCompressionDict(dictionary) if dictionary else None
-        )
-        block_bytes = self.description.block_rows * header.row_bytes
+        checksum = 0
         try:
+            decode = self._block_decoder()
             for block in self._blocks():
-                checksum = zlib_ng.crc32(decoder.decompress(block, block_bytes), checksum)
-        except zstandard.ZstdError:
+                checksum = zlib_ng.crc32(decode(block), checksum)
+        except (zstandard.ZstdError, ValueError):
             raise self.damaged("a block cannot be decoded") from None
         return int(checksum)
+
+    def _block_decoder(self) -> Callable[[bytes], bytes]:
+        dictionary, rows = self.dictionary(), self.description.block_rows
+        row_bytes = self.description.header.row_bytes
+        if self.description.codec == PATCHES:
+            # Imported late: Numba takes half a second to load.
+            from offline_replay.storage.patches import PatchDictionary
+
+            return functools.partial(PatchDictionary(dictionary, row_bytes).decode, max_rows=rows)
+        prepared = zstandard.ZstdCompressionDict(dictionary) if dictionary else None
+        decompress = zstandard.ZstdDecompressor(prepared).decompress
+        return functools.partial(decompress, max_output_size=rows * row_bytes)
 
     def _blocks(self) -> Iterator[bytes]:
         description, content = self.description, self.content.data
@@ -150,8 +169,8 @@ class PackedFile:
         return zstandard.decompress(compressed)
 
     def _read_description(self) -> Description:
-        if self.content[: len(PREAMBLE)].tobytes() != PREAMBLE:
-            raise self.damaged(f"it is not a packed file of format version {VERSION}")
+        if self.content[: len(PREAMBLE)].tobytes() not in _PREAMBLES.values():
+            raise self.damaged(f"it is not a packed file of format version {VERSION} or earlier")
         end = len(self.content) - _TRAILER.size
         length, checksum = _TRAILER.unpack(self.content[end:].tobytes())
         text = self.content[max(0, end - min(length, 1 << 20)) : end].tobytes()

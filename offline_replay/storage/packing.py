@@ -4,29 +4,45 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
-import zstandard
 from zlib_ng import zlib_ng
 
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import Array, NpyReader
-from offline_replay.storage import dictionaries
-from offline_replay.storage.packed_file import PREAMBLE, Description, checksum_seed, write_section
+from offline_replay.storage import zstd_encoder
+from offline_replay.storage.packed_file import (
+    PATCHABLE_ROW_BYTES,
+    PATCHES,
+    PREAMBLE,
+    ZSTD,
+    Description,
+    checksum_seed,
+    write_section,
+)
 
 SIZE_LIMIT = 1.25  # times the source file
 
-# A state and its successor always span exactly two blocks of four frames. Larger blocks
-# compress better and decode slower, so they are used only to keep to the size limit.
-_MAX_BLOCK_GROWTH = 8
-_MIN_BLOCK_ROWS = 4
+# Larger blocks compress better and decode slower, so they are used only to keep to the limit.
+_PATCH_BLOCK_ROWS = (8, 32)
+_ZSTD_GROWTH = (1, 2, 4, 8)
+_MIN_ZSTD_ROWS = 4  # a state and its successor then span exactly two blocks
 _MIN_BLOCK_BYTES = 2048
 _MAX_BLOCK_BYTES = 1 << 20
+_MAX_PATCHED_FRACTION = 1 / 6  # of the frames; a source that is not gzipped sets no useful limit
 _CHUNK_BYTES = 4 << 20
-_TRAINING_BYTES = 96 << 20  # the dictionary learns from this much of the file's start
+_TRAINING_BYTES = 96 << 20  # a zstd dictionary learns from this much of the file's start
 _SMALL_SOURCE_BYTES = 32_000  # below this, neither a dictionary nor a second try pays
 _TRIAL_SOURCE_BYTES = 4 << 20  # enough of the source to judge the size by
+
+
+class _Encoder(Protocol):
+    def encode(self, chunk: Array) -> list[bytes]:
+        """The blocks of `chunk`, which is rows of bytes."""
+
+    def dictionary(self) -> bytes:
+        """What decodes all the blocks so far."""
 
 
 def write_packed(
@@ -35,14 +51,18 @@ def write_packed(
     on_progress: Callable[[float], object],
     neighbours: Iterable[bytes] = (),
 ) -> None:
-    """Fills `file`, and reports the fraction done. `neighbours` are dictionaries to try."""
-    stamp, size, growth = source.stamp(), source.size(), 1
+    """Fills `file` in the fastest form that keeps to the size limit, or else in the last.
+
+    Reports the fraction done. `neighbours` are zstd dictionaries to try.
+    """
+    stamp, size = source.stamp(), source.size()
+    with NpyReader(source) as reader:
+        forms = _forms(reader.header.row_bytes, size)
     while True:
         file.seek(0)
         file.truncate()
         with NpyReader(source) as reader:
-            packer = _Packer(reader, file, growth, size)
-            may_retry = growth < _MAX_BLOCK_GROWTH and not packer.source_is_small
+            packer, may_retry = _Packer(reader, file, *forms[0], size), len(forms) > 1
             for fraction in packer.write_blocks(neighbours):
                 on_progress(fraction)
                 if may_retry and packer.is_too_large(_TRIAL_SOURCE_BYTES):
@@ -51,82 +71,97 @@ def write_packed(
                 packer.write_tail(stamp)
                 if not (may_retry and packer.is_too_large()):
                     return
-        growth, neighbours = growth * (1 if packer.shares_dictionary else 2), ()
+        if forms[0][0] == ZSTD:
+            neighbours = ()
+        if not packer.shares_dictionary:  # one that did tries again with its own
+            forms.pop(0)
+
+
+def _forms(row_bytes: int, source_bytes: int | None) -> list[tuple[str, int]]:
+    """Codecs and their rows a block, the fastest first."""
+    rows = max(_MIN_ZSTD_ROWS, _MIN_BLOCK_BYTES // row_bytes)
+    zstd = [(ZSTD, max(1, min(n * rows, _MAX_BLOCK_BYTES // row_bytes))) for n in _ZSTD_GROWTH]
+    if _is_small(source_bytes):
+        return zstd[:1]
+    patches = [(PATCHES, n) for n in _PATCH_BLOCK_ROWS if row_bytes in PATCHABLE_ROW_BYTES]
+    return patches + list(dict.fromkeys(zstd))
+
+
+def _is_small(source_bytes: int | None) -> bool:
+    return source_bytes is not None and source_bytes < _SMALL_SOURCE_BYTES
 
 
 class _Packer:
-    def __init__(self, reader: NpyReader, file: BinaryIO, growth: int, size: int | None) -> None:
+    def __init__(
+        self, reader: NpyReader, file: BinaryIO, codec: str, block_rows: int, size: int | None
+    ) -> None:
         self._reader, self._file, self._header = reader, file, reader.header
-        row_bytes = self._header.row_bytes
-        rows = growth * max(_MIN_BLOCK_ROWS, _MIN_BLOCK_BYTES // row_bytes)
-        self._block_rows = max(1, min(rows, _MAX_BLOCK_BYTES // row_bytes))
-        self._block_bytes = self._block_rows * row_bytes
-        self.source_is_small = size is not None and size < _SMALL_SOURCE_BYTES
-        self._dictionary_bytes = min(dictionaries.MAX_BYTES, size or dictionaries.MAX_BYTES)
-        self._dictionary, self.shares_dictionary = b"", False
+        self._codec, self._block_rows, self._source_bytes = codec, block_rows, size
+        self.shares_dictionary, self._rows = False, 0
         self._sizes = [np.array([len(PREAMBLE)])]
         self._blanks = [np.zeros(0, bool)]
 
     def is_too_large(self, after: int = 0) -> bool:
         read = self._reader.source_bytes_read
-        index_bytes = 8 * sum(map(len, self._sizes)) if after else 0
-        return read > after and self._file.tell() + index_bytes > SIZE_LIMIT * read
+        index_bytes = 8 * -(-self._rows // self._block_rows) if after else 0
+        limit = SIZE_LIMIT * read
+        if self._codec == PATCHES:
+            limit = min(limit, _MAX_PATCHED_FRACTION * self._rows * self._header.row_bytes)
+        return read > after and self._file.tell() + index_bytes > limit
 
     def write_blocks(self, neighbours: Iterable[bytes]) -> Iterator[float]:
-        chunks = self._chunks()
-        first_chunks = list(itertools.islice(chunks, _TRAINING_BYTES // _CHUNK_BYTES))
-        self._choose_dictionary(first_chunks, neighbours)
-        compressor = dictionaries.make_compressor(self._dictionary, self._block_bytes)
+        chunks, read_ahead = self._chunks(), []
+        if self._codec == PATCHES:
+            # Imported late: Numba takes half a second to load.
+            from offline_replay.storage.patch_encoder import PatchEncoder
+
+            self._encoder: _Encoder = PatchEncoder(self._header.row_bytes, self._block_rows)
+        else:
+            read_ahead = list(itertools.islice(chunks, _TRAINING_BYTES // _CHUNK_BYTES))
+            self._encoder = self._zstd_encoder(read_ahead, neighbours)
         self._file.write(PREAMBLE)
-        rows = 0
-        while (chunk := first_chunks.pop(0) if first_chunks else next(chunks, None)) is not None:
-            self._write_chunk(compressor, chunk, first_block=rows // self._block_rows)
-            rows += len(chunk)
-            yield rows / self._header.rows
+        while (chunk := read_ahead.pop(0) if read_ahead else next(chunks, None)) is not None:
+            self._write_chunk(chunk)
+            yield self._rows / self._header.rows
 
     def write_tail(self, stamp: str) -> None:
         file = self._file
-        dictionary = write_section(file, self._dictionary)
+        dictionary = write_section(file, self._encoder.dictionary())
         blanks = write_section(file, np.packbits(np.concatenate(self._blanks)).tobytes())
         file.write(bytes(-file.tell() % 8))
         index_offset = file.tell()
         file.write(np.concatenate(self._sizes).cumsum().astype("<u8").data)
         source, header = self._reader.location.identity(), self._header
-        shape, dtype = list(header.shape), header.dtype.str
-        Description(
-            source, stamp, shape, dtype, self._block_rows, dictionary, blanks, index_offset
-        ).write(file)
+        layout = (self._block_rows, dictionary, blanks, index_offset, self._codec)
+        Description(source, stamp, list(header.shape), header.dtype.str, *layout).write(file)
 
     def _chunks(self) -> Iterator[Array]:
         """Whole blocks, as rows of bytes."""
-        rows = max(1, _CHUNK_BYTES // self._block_bytes) * self._block_rows
-        while len(chunk := self._reader.read_rows(rows)):
+        blocks = max(1, _CHUNK_BYTES // (self._block_rows * self._header.row_bytes))
+        while len(chunk := self._reader.read_rows(blocks * self._block_rows)):
             yield chunk.reshape(len(chunk), -1).view(np.uint8)
 
-    def _choose_dictionary(self, chunks: list[Array], neighbours: Iterable[bytes]) -> None:
-        rows = self._block_rows
+    def _zstd_encoder(self, chunks: list[Array], neighbours: Iterable[bytes]) -> _Encoder:
+        rows, dictionary = self._block_rows, b""
         blocks = [c[start : start + rows] for c in chunks for start in range(0, len(c), rows)]
-        if blocks and not self.source_is_small:
-            shared = dictionaries.find_shareable(blocks, self._dictionary_bytes, neighbours)
+        if blocks and not _is_small(self._source_bytes):
+            size = min(zstd_encoder.MAX_BYTES, self._source_bytes or zstd_encoder.MAX_BYTES)
+            shared = zstd_encoder.find_shareable(blocks, size, neighbours)
             self.shares_dictionary = shared is not None
-            self._dictionary = shared or dictionaries.train(blocks, self._dictionary_bytes)
+            dictionary = shared or zstd_encoder.train(blocks, size)
+        return zstd_encoder.ZstdEncoder(dictionary, self._header.row_bytes, rows)
 
-    def _write_chunk(
-        self, compressor: zstandard.ZstdCompressor, chunk: Array, first_block: int
-    ) -> None:
-        rows = self._block_rows
-        # One call for the chunk, so that packing threads seldom need the GIL.
-        frames = compressor.multi_compress_to_buffer(
-            [chunk[start : start + rows].data for start in range(0, len(chunk), rows)]
-        )
-        blocks = []
-        for number in range(len(frames)):
-            frame = frames[number].tobytes()
-            checksum = zlib_ng.adler32(frame, checksum_seed(first_block + number))
-            blocks.append(checksum.to_bytes(4, "little") + frame)
+    def _write_chunk(self, chunk: Array) -> None:
+        blocks = [
+            zlib_ng.adler32(block, checksum_seed(number)).to_bytes(4, "little") + block
+            for number, block in enumerate(
+                self._encoder.encode(chunk), self._rows // self._block_rows
+            )
+        ]
         self._file.write(b"".join(blocks))
         self._sizes.append(np.fromiter(map(len, blocks), np.int64))
         self._blanks.append(find_blanks(chunk))
+        self._rows += len(chunk)
 
 
 def find_blanks(frames: Array) -> Array:

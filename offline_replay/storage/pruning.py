@@ -17,7 +17,7 @@ from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
 from offline_replay.resources import cache_folder
 from offline_replay.storage import cache
-from offline_replay.storage.packed_file import VERSION, PackedFile
+from offline_replay.storage.packed_file import READABLE_VERSIONS, VERSION, PackedFile
 
 # The cache may be a folder that holds other things too. No other name is ever touched.
 _OURS = re.compile(r"(?P<stem>[0-9a-f]{32}-v(?P<version>[0-9]+))(\.packed|\.lock|\.\w+\.partial)")
@@ -87,7 +87,7 @@ def _describe(path: Path, check_blocks: bool) -> Entry:
     if path.suffix == cache.PARTIAL:
         with _holding_lock(path) as held:
             state = "leftover" if held else "being packed"
-    elif version != VERSION:
+    elif version not in READABLE_VERSIONS:
         state = "out of date" if version < VERSION else "newer format"
     else:
         try:

@@ -75,7 +75,8 @@ def states(capsys, *words):
     return sorted(line.split("  ")[0] for line in out.splitlines()[1:-1])
 
 
-def test_a_kill_during_packing(log, cache_dir, capsys):
+def test_a_kill_during_packing(tmp_path, cache_dir, capsys):
+    log = write_log(tmp_path, lengths=(60, 60), shape=(84, 84))  # enough to reach the disk
     with packer(log) as process:
         process.kill()
     (leftover,) = cache_dir.glob("*.partial")

@@ -31,6 +31,7 @@ from offline_replay.formats.npy import read_array
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PackedFile
 from tests.handmade import assert_holds, npy_bytes, write_log
+from tests.storage.scenes import arcade
 
 ROUNDS = int(os.environ.get("OFFLINE_REPLAY_FUZZ_ROUNDS", "3000"))
 EDGES = [0, 1, -1, 2, 3, 58, 59, 60, 255, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
@@ -236,11 +237,16 @@ def test_a_set_that_we_accept_is_what_pickle_reads(tmp_path):
     run_rounds("pickle", one_round, {"refused", "agrees"}, ROUNDS)
 
 
-def test_a_mutated_packed_file_never_gives_a_wrong_frame(tmp_path):
-    log = write_log(tmp_path, lengths=(30, 50, 40), shape=(24, 24))
+@pytest.mark.parametrize("codec", ["zstd", "patches"])
+def test_a_mutated_packed_file_never_gives_a_wrong_frame(tmp_path, codec):
+    if codec == "zstd":
+        log = write_log(tmp_path, lengths=(30, 50, 40), shape=(23, 25))
+    else:
+        log = write_log(tmp_path, lengths=(98, 98, 98), shape=(48, 48))
+        log.set_rows("observation", slice(303), arcade(303))
     packed = cache.ensure_packed(Location.parse(log.path("observation")))
     path, sound, description = packed.path, packed.path.read_bytes(), packed.description
-    assert packed.dictionary()
+    assert packed.dictionary() and description.codec == codec
     fields, index = dataclasses.asdict(description), description.index_offset
     edges = [0, 12, description.dictionary[0], description.blanks[0], index]
     edges += [index + 8 * (description.blocks + 1), len(sound)]

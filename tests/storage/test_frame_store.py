@@ -1,4 +1,3 @@
-import gzip
 import resource
 import subprocess
 import sys
@@ -10,18 +9,9 @@ from hypothesis import strategies as st
 
 from offline_replay import ReplayWriter
 from offline_replay.formats import npy
-from offline_replay.formats.location import Location
-from offline_replay.formats.npy import read_header
-from offline_replay.storage import cache, packing
+from offline_replay.storage import cache, packing, stacking
 from offline_replay.storage.frame_store import FrameStore
-from offline_replay.storage.frames import open_frames
-
-
-def stored(path, array, storage="packed"):
-    with gzip.open(path, "wb", compresslevel=6) as file:
-        np.save(file, array)
-    source = Location.parse(path)
-    return open_frames(source, read_header(source), storage)
+from tests.storage.scenes import stored
 
 
 @settings(max_examples=60)
@@ -52,9 +42,26 @@ def test_stacks_equal_numpys(tmp_path_factory, shape, dtype, lengths, index_shap
     np.testing.assert_array_equal(ours, naive, strict=True)
 
 
+@pytest.mark.parametrize("shape", [(84, 84), (4, 4), (5, 5)])
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize(("depth", "threads"), [(1, 1), (3, 1), (4, 1), (4, 2)])
+def test_batches_that_bypass_the_caches(tmp_path, shape, channels_first, depth, threads):
+    rng = np.random.default_rng(0)
+    frames = rng.integers(0, 256, (40, *shape), np.uint8)
+    frames[-1] = 0
+    store = FrameStore([stored(tmp_path / "frames.gz", frames, "memory")], np.array([0]))
+    windows = 1 + stacking._STREAMING_BYTES // (2 * depth * frames[0].size)
+    indices = rng.integers(-1, len(frames), (windows, 2, depth))
+    ours = store.stacks(indices, channels_first, threads=threads)
+    assert stacking.should_stream(ours.reshape(-1), frames[0].size) == (shape != (5, 5))
+    naive = frames[indices]
+    assert np.array_equal(ours, naive if channels_first else np.moveaxis(naive, 2, -1))
+
+
 def test_frames_that_only_resemble_their_neighbours_get_larger_blocks(tmp_path, monkeypatch):
     """A dictionary cannot learn a scene that keeps changing, so each block pays for it afresh."""
     monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "_PATCH_BLOCK_ROWS", ())
     rng = np.random.default_rng(0)
     frames = np.repeat(rng.integers(0, 256, (150, 40, 40), np.uint8), 32, axis=0)
     frames[:, 0, 0] = np.arange(len(frames)) % 251
@@ -92,7 +99,8 @@ assert dataset.states()[:].state[:, 0, -1].tolist() == list(range(1, 961))
     )
 
 
-def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path):
+def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_PATCH_BLOCK_ROWS", ())
     rng = np.random.default_rng(0)
     scenes = rng.integers(0, 256, (2, 30, 40, 40), np.uint8)
     arrays = [scenes[level][rng.integers(30, size=3000)] for level in (0, 0, 1, 1)]

@@ -1,4 +1,4 @@
-"""Compresses blocks with a dictionary: a new one, or one that a neighbouring file already has.
+"""Compresses blocks with zstd and a dictionary: a new one, or one that a neighbouring file has.
 
 Sharing is for speed. Fifty dictionaries do not fit a processor's caches, and switching
 between them makes a batch from a whole run 1.5 to 2 times as slow as one from a single file.
@@ -18,7 +18,24 @@ _TRIAL_BYTES = 8 << 20
 _SHARING_TOLERANCE = 1.1  # times the size that a new dictionary gives
 
 
-def make_compressor(dictionary: bytes, block_bytes: int) -> zstandard.ZstdCompressor:
+class ZstdEncoder:
+    def __init__(self, dictionary: bytes, row_bytes: int, block_rows: int) -> None:
+        self._dictionary, self._block_rows = dictionary, block_rows
+        self._compressor = _make_compressor(dictionary, block_rows * row_bytes)
+
+    def encode(self, chunk: Array) -> list[bytes]:
+        rows = self._block_rows
+        # One call for the chunk, so that packing threads seldom need the GIL.
+        frames = self._compressor.multi_compress_to_buffer(
+            [chunk[start : start + rows].data for start in range(0, len(chunk), rows)]
+        )
+        return [frames[number].tobytes() for number in range(len(frames))]
+
+    def dictionary(self) -> bytes:
+        return self._dictionary
+
+
+def _make_compressor(dictionary: bytes, block_bytes: int) -> zstandard.ZstdCompressor:
     # Small tables, because zstd copies them from the dictionary for every block.
     parameters = zstandard.ZstdCompressionParameters.from_level(
         3, source_size=block_bytes, dict_size=len(dictionary),
@@ -47,7 +64,7 @@ def find_shareable(blocks: Sequence[Array], size: int, candidates: Iterable[byte
     unseen, limit = _spread(blocks[half:] or blocks, _TRIAL_BYTES), 0.0
 
     def compressed_size(dictionary: bytes) -> int:
-        compressor = make_compressor(dictionary, blocks[0].nbytes)
+        compressor = _make_compressor(dictionary, blocks[0].nbytes)
         return sum(len(compressor.compress(block.data)) for block in unseen)
 
     for candidate in candidates:

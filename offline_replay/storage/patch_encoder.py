@@ -1,0 +1,186 @@
+"""Writes frames as patches, and learns the dictionary of words and scenes as it goes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from offline_replay.formats.npy import Array
+from offline_replay.storage.compiled import address_of, compiled, store8, store16, store32, store64
+from offline_replay.storage.patches import (
+    LITERAL_BYTES,
+    LONG_COUNT,
+    MAX_GAP_BITS,
+    MIN_BITS,
+    NAMES_SCENE,
+)
+
+_MAX_WORDS, _MAX_SCENES = 1 << 17, 64
+_WORDS_A_SIGHTING = 1 << 14
+_SLOT_BITS, _SIGHTING_BITS = 18, 22
+_WORDS, _SCENES = range(2)
+_GOLDEN = -0x61C8864680B583EB  # 2**64 / phi, which mixes every bit of a word into the top ones
+
+
+class _Learnt(NamedTuple):
+    counts: Array  # of the words and the scenes so far
+    words: Array
+    scenes: Array  # the first is all zero
+    slots: Array  # a hash table of 1 + the number of each word
+    sightings: Array  # by hash, of words that are not in the dictionary
+
+
+class PatchEncoder:
+    def __init__(self, row_bytes: int, block_rows: int) -> None:
+        self._block_rows = block_rows
+        self._learnt = _Learnt(
+            np.array([0, 1]),
+            np.zeros(_MAX_WORDS, np.int64),
+            np.zeros((_MAX_SCENES, row_bytes // 8), np.int64),
+            np.zeros(1 << _SLOT_BITS, np.int32),
+            np.zeros(1 << _SIGHTING_BITS, np.uint8),
+        )
+
+    def encode(self, chunk: Array) -> list[bytes]:
+        """The blocks of `chunk`, which is rows of bytes."""
+        # At worst, a word takes two literals and a frame's header 8 bytes.
+        out = np.empty(chunk.size // 8 * 2 * LITERAL_BYTES + 8 * (len(chunk) + 1), np.uint8)
+        ends = _encode(chunk.view(np.int64), self._block_rows, self._learnt, out).tolist()
+        return [out[start:end].tobytes() for start, end in zip([0, *ends], ends, strict=False)]
+
+    def dictionary(self) -> bytes:
+        (words, scenes), learnt = self._learnt.counts.tolist(), self._learnt
+        parts = (np.array([scenes], np.int64), learnt.scenes[:scenes], learnt.words[:words])
+        return b"".join(part.tobytes() for part in parts)
+
+
+@compiled
+def _encode(frames: Array, block_rows: int, learnt: _Learnt, out: Array) -> Array:
+    size = frames.shape[1]
+    ends = np.empty(-(-len(frames) // block_rows), np.int64)
+    tokens, literals = np.empty((size, 2), np.int64), np.empty((2 * size, 2), np.int64)
+    address = address_of(out)
+    for row in range(len(frames)):
+        frame = frames[row]
+        distance = _distance(frame, frames[row - 1]) if row % block_rows else size + 1
+        # Looking through the scenes takes longer than the rest, so small changes go without.
+        scene = _choose_scene(frame, distance, learnt) if distance > size // 8 else -1
+        before = frames[row - 1] if scene < 0 else learnt.scenes[scene]
+        known, unknown = _compare(frame, before, learnt, tokens, literals)
+        address = _write_record(address, scene, tokens[:known], literals[:unknown])
+        ends[row // block_rows] = address - address_of(out)
+    return ends
+
+
+@compiled
+def _distance(frame: Array, other: Array) -> int:
+    count = 0
+    for place in range(len(frame)):
+        count += frame[place] != other[place]
+    return count
+
+
+@compiled
+def _choose_scene(frame: Array, least: int, learnt: _Learnt) -> int:
+    """The nearest scene, or -1 if none differs in under `least` words. May add the frame as one."""
+    nearest = -1
+    count: int = learnt.counts[_SCENES]
+    for scene in range(count):
+        distance = _distance(frame, learnt.scenes[scene])
+        if distance < least:
+            nearest, least = scene, distance
+    # The bar rises with each scene, to keep room for sights that are yet to come.
+    if count == _MAX_SCENES or least <= len(frame) * (16 + count) // (3 * _MAX_SCENES):
+        return nearest
+    for place in range(len(frame)):
+        learnt.scenes[count, place] = frame[place]
+    learnt.counts[_SCENES] += 1
+    return count
+
+
+@compiled
+def _compare(
+    frame: Array, before: Array, learnt: _Learnt, tokens: Array, literals: Array
+) -> tuple[int, int]:
+    """Fills `tokens` with (gap, number) and `literals` with (offset, value), and counts them."""
+    counts, words, _, slots, sightings = learnt
+    known = unknown = last = 0
+    for place in range(len(frame)):
+        word = frame[place]
+        if word == before[place]:
+            continue
+        mixed = (word ^ word >> 29) * _GOLDEN
+        slot = mixed >> 64 - _SLOT_BITS & len(slots) - 1
+        while slots[slot] and words[slots[slot] - 1] != word:
+            slot = slot + 1 & len(slots) - 1
+        if slots[slot] == 0 and counts[_WORDS] < _MAX_WORDS:
+            # The fuller the dictionary, the more often a word must come up to join it.
+            sighting = mixed >> 64 - _SIGHTING_BITS & len(sightings) - 1
+            sightings[sighting] += 1
+            if sightings[sighting] > counts[_WORDS] // _WORDS_A_SIGHTING:
+                words[counts[_WORDS]], sightings[sighting] = word, 0
+                counts[_WORDS] += 1
+                slots[slot] = counts[_WORDS]
+        if slots[slot]:
+            tokens[known, 0], tokens[known, 1] = place - last, slots[slot] - 1
+            known, last = known + 1, place
+            continue
+        change, first = word ^ before[place], 0
+        while first < 4 and change >> 8 * first & 0xFF == 0:
+            first += 1
+        literals[unknown, 0], literals[unknown, 1] = 8 * place + first, word >> 8 * first
+        unknown += 1
+        if first < 4 and change >> 8 * (first + 4):
+            literals[unknown, 0], literals[unknown, 1] = 8 * place + 4, word >> 32
+            unknown += 1
+    return known, unknown
+
+
+@compiled
+def _write_record(address: int, scene: int, tokens: Array, literals: Array) -> int:
+    gap_bits, word_bits, count = _choose_widths(tokens)
+    store8(address, (scene >= 0) * NAMES_SCENE | gap_bits - MIN_BITS << 4 | word_bits - MIN_BITS)
+    store8(address + 1, scene)
+    address = _write_count(_write_count(address + 1 + (scene >= 0), count), len(literals))
+    jump, pending, bits = (1 << gap_bits) - 1, 0, 0
+    for token in range(len(tokens)):
+        gap = tokens[token, 0]
+        if gap >= jump:
+            pending |= (jump | gap << gap_bits) << bits
+            bits, gap = bits + gap_bits + word_bits, 0
+        pending |= (gap | tokens[token, 1] << gap_bits) << bits
+        bits += gap_bits + word_bits
+        store64(address, pending)
+        address, pending, bits = address + (bits >> 3), pending >> (bits & ~7), bits & 7
+    address += bits > 0
+    for literal in range(len(literals)):
+        store16(address, literals[literal, 0])
+        store32(address + 2, literals[literal, 1])
+        address += LITERAL_BYTES
+    return address
+
+
+@compiled
+def _choose_widths(tokens: Array) -> tuple[int, int, int]:
+    """The gap bits and word bits that make the tokens shortest, and their count with jumps."""
+    largest, word_bits = 0, MIN_BITS
+    for token in range(len(tokens)):
+        largest |= tokens[token, 0] | tokens[token, 1]
+    while largest >> word_bits:
+        word_bits += 1
+    best_bits = best_count = 1 << 20
+    for gap_bits in range(MIN_BITS, MAX_GAP_BITS + 1):
+        count = len(tokens)
+        for token in range(len(tokens)):
+            count += tokens[token, 0] >= (1 << gap_bits) - 1
+        if count * (gap_bits + word_bits) < best_count * (best_bits + word_bits):
+            best_bits, best_count = gap_bits, count
+    return best_bits, word_bits, best_count
+
+
+@compiled
+def _write_count(address: int, count: int) -> int:
+    store8(address, min(count, LONG_COUNT))
+    store16(address + 1, count)
+    return address + (1 if count < LONG_COUNT else 3)

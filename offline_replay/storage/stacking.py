@@ -1,0 +1,105 @@
+"""Compiled code that writes a few frames out as one stack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.extending import intrinsic
+
+from offline_replay.formats.npy import Array
+from offline_replay.storage.compiled import compiled, copy, pointer
+
+# An ordinary store first reads the line that it will overwrite. A *streaming* store goes
+# straight to memory, which more than halves the time for a batch too large for the caches.
+# A smaller batch is better left in them, for whoever reads it next.
+_STREAMING_BYTES = 8 << 20
+_VECTOR, _CACHE_LINE = 16, 64
+_NUMBER = ir.IntType(32)
+
+
+def should_stream(out: Array, row_bytes: int) -> bool:
+    aligned = row_bytes % _VECTOR == 0 and len(out) >= _STREAMING_BYTES
+    return aligned and out.ctypes.data % _CACHE_LINE == 0
+
+
+@compiled
+def write_stack(frames: Array, target: int, row_bytes: int, item_bytes: int, stream: bool) -> None:
+    """`frames` holds addresses, and they alternate every `item_bytes` in the stack."""
+    depth = len(frames)
+    if depth == 1 or item_bytes == row_bytes:
+        for place in range(depth):
+            source, destination = frames[place], target + place * row_bytes
+            if stream:
+                for offset in range(0, row_bytes, _VECTOR):
+                    _stream_copy(destination + offset, source + offset)
+            else:
+                copy(destination, source, row_bytes)
+    elif depth == 4 and item_bytes == 1 and stream:
+        w, x, y, z = frames[0], frames[1], frames[2], frames[3]
+        for offset in range(0, row_bytes, _VECTOR):
+            _stream_pixels(target + 4 * offset, (w + offset, x + offset, y + offset, z + offset))
+    elif depth == 4 and item_bytes == 1:  # Atari: one 32-bit store a pixel, which vectorises
+        pixels = carray(pointer(target), row_bytes, np.uint32)
+        a = carray(pointer(frames[0]), row_bytes, np.uint8)
+        b = carray(pointer(frames[1]), row_bytes, np.uint8)
+        c = carray(pointer(frames[2]), row_bytes, np.uint8)
+        d = carray(pointer(frames[3]), row_bytes, np.uint8)
+        for i in range(row_bytes):
+            pixels[i] = a[i] | b[i] << 8 | c[i] << 16 | d[i] << 24
+    else:
+        stacked = carray(pointer(target), (row_bytes // item_bytes, depth, item_bytes), np.uint8)
+        for place in range(depth):
+            frame = carray(pointer(frames[place]), (len(stacked), item_bytes), np.uint8)
+            for byte in range(item_bytes):
+                for i in range(len(stacked)):
+                    stacked[i, place, byte] = frame[i, byte]
+
+
+def _load_vector(builder: Any, address: Any, item_bits: int) -> Any:
+    kind = ir.VectorType(ir.IntType(item_bits), 8 * _VECTOR // item_bits)
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _stream_vector(builder: Any, address: Any, vector: Any, alignment: int) -> None:
+    target = builder.inttoptr(address, vector.type.as_pointer())
+    store = builder.store(vector, target, align=alignment)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_NUMBER(1)]))
+
+
+def _copy_vector(_context: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        _stream_vector(builder, arguments[0], _load_vector(builder, arguments[1], 64), _VECTOR)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
+def _merge_vectors(_context: Any, target: Any, sources: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        # Shifts, because LLVM rewrites the store of a shuffle and forgets that it streams.
+        kind = ir.VectorType(_NUMBER, _VECTOR)
+        pixels = kind([0] * _VECTOR)
+        for place in range(4):
+            plane = _load_vector(builder, builder.extract_value(arguments[1], place), 8)
+            shifted = builder.shl(builder.zext(plane, kind), kind([8 * place] * _VECTOR))
+            pixels = builder.or_(pixels, shifted)
+        _stream_vector(builder, arguments[0], pixels, _CACHE_LINE)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.UniTuple(types.int64, 4)), generate
+
+
+def _fence(_context: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+_stream_copy = intrinsic(_copy_vector)
+_stream_pixels = intrinsic(_merge_vectors)
+finish_streaming = intrinsic(_fence)  # before another thread may read what was written

@@ -1,0 +1,28 @@
+"""Frames for the storage tests."""
+
+import gzip
+
+import numpy as np
+
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import read_header
+from offline_replay.storage.frames import open_frames
+
+
+def stored(path, array, storage="packed"):
+    with gzip.open(path, "wb", compresslevel=6) as file:
+        np.save(file, array)
+    source = Location.parse(path)
+    return open_frames(source, read_header(source), storage)
+
+
+def arcade(rows):
+    """Sprites that cross two backgrounds, with padding. Stored files rely on these very bytes."""
+    y, x = np.mgrid[:48, :48]
+    frames = np.empty((rows, 48, 48), np.uint8)
+    for row, frame in enumerate(frames):
+        frame[:] = (x * x * 7 + y * y * y * (3 + row // 150 % 2) + x * y) % 251
+        for top, speed in ((1, 1), (9, 3), (44, 7)):
+            frame[top : top + 3, row * speed % 45 :][:, :3] = 200 + top
+    frames[np.arange(rows) % 101 < 3] = 0
+    return frames

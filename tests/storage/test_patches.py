@@ -1,0 +1,208 @@
+import gzip
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offline_replay import DatasetWarning
+from offline_replay.storage import cache, gather, packing, patch_encoder
+from offline_replay.storage.frame_store import FrameStore
+from offline_replay.storage.frames import PackedFrames
+from offline_replay.storage.patch_encoder import PatchEncoder
+from offline_replay.storage.patches import PatchDictionary, apply_record
+from offline_replay.training.recording import record
+from tests.storage.scenes import arcade, stored
+
+
+def naive_decode(block, dictionary, size):
+    """Follows the description at the top of patches.py, and counts what it meets."""
+    words_start = 8 + size * int.from_bytes(dictionary[:8], "little")
+    frames, met, rest = [], set(), bytearray(block)
+
+    def take(count):
+        taken, rest[:count] = rest[:count], b""
+        return int.from_bytes(taken, "little")
+
+    def take_count():
+        count = take(1)
+        met.add("long count" if count == 255 else "count")
+        return take(2) if count == 255 else count
+
+    while rest:
+        widths = take(1)
+        gap_bits, word_bits = 3 + widths // 16 % 8, 3 + widths % 16
+        met.add("cut" if widths >= 128 and frames else "frame")
+        frame = bytearray(dictionary[8 + size * take(1) :][:size] if widths >= 128 else frames[-1])
+        tokens, literals = take_count(), take_count()
+        bits, place = take(-(-tokens * (gap_bits + word_bits) // 8)), 0
+        for _ in range(tokens):
+            bits, gap = divmod(bits, 2**gap_bits)
+            bits, number = divmod(bits, 2**word_bits)
+            if gap == 2**gap_bits - 1:
+                place += number
+                met.add("jump")
+            else:
+                place += gap
+                start = words_start + 8 * number
+                frame[8 * place : 8 * place + 8] = dictionary[start : start + 8]
+        for _ in range(literals):
+            offset = take(2)
+            frame[offset : offset + 4] = take(4).to_bytes(4, "little")
+            met.add("literal")
+        frames.append(frame)
+    return b"".join(frames), met
+
+
+def changing_frames(rng, rows, size):
+    """From no change to a whole new frame, in bytes, words and runs, with repeats and blanks."""
+    frames = np.zeros((rows, size), np.uint8)
+    for row in range(rows):
+        frames[row] = frames[row - 1 if rng.random() < 0.8 else rng.integers(rows)]
+        places = rng.integers(size, size=rng.choice([0, 1, 5, 40, size]))
+        frames[row, places] = rng.integers(rng.choice([2, 256]), size=len(places))
+        frames[row, [0, -1]] ^= rng.integers(2, size=2).astype(np.uint8) * 128
+    return frames
+
+
+def worn_encoder(size, block_rows):
+    """A new one takes every word and scene into its dictionary. This one has to be choosy."""
+    encoder = PatchEncoder(size, block_rows)
+    encoder.encode(np.random.default_rng(0).integers(0, 256, (100 + 200_000 // size, size), "u1"))
+    return encoder
+
+
+@settings(max_examples=60)
+@given(st.sampled_from([512, 520, 7056]), st.integers(1, 40), st.integers(1, 9), st.integers(0, 99))
+def test_both_decoders_give_the_frames_back(size, rows, block_rows, seed):
+    frames = changing_frames(np.random.default_rng(seed), rows, size)
+    encoder = (worn_encoder if seed % 2 else PatchEncoder)(size, block_rows)
+    cut = rows // 2 // block_rows * block_rows
+    blocks = encoder.encode(frames[:cut]) + encoder.encode(frames[cut:])
+    content = encoder.dictionary()
+    dictionary = PatchDictionary(content, size)
+    assert b"".join(dictionary.decode(block, block_rows) for block in blocks) == frames.tobytes()
+    assert b"".join(naive_decode(block, content, size)[0] for block in blocks) == frames.tobytes()
+
+
+def test_the_largest_frames_and_a_full_dictionary():
+    rng, size = np.random.default_rng(0), 1 << 16
+    noise = rng.integers(0, 256, (100, size), np.uint8)
+    sparse = changing_frames(rng, 30, size)
+    # A word must come up several times to join a dictionary that is nearly full.
+    shifted = (np.roll(noise[:30], 8 * turn, axis=1) for turn in range(1, 12))
+    frames = np.concatenate([noise, *shifted, sparse])
+    encoder = PatchEncoder(size, 5)
+    blocks, content = encoder.encode(frames), encoder.dictionary()
+    assert len(content) == 8 + patch_encoder._MAX_SCENES * size + 8 * patch_encoder._MAX_WORDS
+    dictionary = PatchDictionary(content, size)
+    assert b"".join(dictionary.decode(block, 5) for block in blocks) == frames.tobytes()
+    assert naive_decode(blocks[-1], content, size)[0] == frames[-5:].tobytes()
+
+
+def test_the_twin_meets_every_kind_of_record():
+    encoder = worn_encoder(7056, 8)
+    blocks = encoder.encode(changing_frames(np.random.default_rng(0), 200, 7056))
+    content = encoder.dictionary()
+    met = set().union(*(naive_decode(block, content, 7056)[1] for block in blocks))
+    assert met == {"count", "long count", "cut", "frame", "jump", "literal"}
+
+
+def test_a_forged_record_writes_only_inside_its_frame():
+    rng, frames = np.random.default_rng(0), arcade(200).reshape(200, -1)
+    size, encoder = frames.shape[1], worn_encoder(frames.shape[1], 1)
+    blocks, dictionary = encoder.encode(frames), PatchDictionary(encoder.dictionary(), size)
+    memory, outcomes = np.full(size + (1 << 17), 0xA5, np.uint8), set()
+    for _ in range(3000):
+        block = np.frombuffer(bytearray(blocks[rng.integers(200)] + bytes(8)), np.uint8)
+        block[rng.integers(rng.choice([4, len(block) - 8]), size=2)] = rng.integers(256, size=2)
+        start, end = block.ctypes.data, block.ctypes.data + len(block) - 8
+        following = apply_record(start, end, 0, memory.ctypes.data + 64, size, dictionary.address)
+        assert following == 0 or start < following <= end
+        outcomes.add(following == 0)
+    assert outcomes == {False, True}
+    assert (memory[:64] == 0xA5).all() and (memory[64 + size :] == 0xA5).all()
+
+
+@pytest.mark.parametrize("content", [b"", bytes(12), (2).to_bytes(8, "little") + bytes(512)])
+def test_a_dictionary_of_an_impossible_size_is_refused(content):
+    with pytest.raises(ValueError, match="does not match"):
+        PatchDictionary(content, 512)
+
+
+@pytest.mark.parametrize("size", [1, 31, 4096, 4097, 70_000])
+def test_the_checksum_is_zlibs(size):
+    for data in (np.full(size, 255, np.uint8), np.random.default_rng(0).bytes(size)):
+        data = np.frombuffer(data, np.uint8)
+        assert gather._adler32(data.ctypes.data, size, 65_520) == zlib.adler32(data, 65_520)
+
+
+@pytest.fixture(scope="module")
+def mixed_store(tmp_path_factory):
+    """Patches with a short last block, zstd, memory, and patches again."""
+    folder, frames = tmp_path_factory.mktemp("mixed"), arcade(2000)
+    arrays = np.split(frames, [1003, 1020, 1100])
+    storages = ("packed", "packed", "memory", "packed")
+    files = [stored(folder / f"{n}.gz", arrays[n], kind) for n, kind in enumerate(storages)]
+    assert [file.placement().patched for file in files] == [True, False, False, True]
+    return FrameStore(files, np.array([0, 1003, 1020, 1100])), frames
+
+
+@settings(max_examples=150)
+@given(
+    shape=st.tuples(st.integers(1, 9), st.integers(1, 9), st.integers(1, 6)),
+    around=st.sampled_from([0, 100, 1003, 1020, 1100, 1999]),
+    spread=st.sampled_from([3, 12, 2000]),
+    threads=st.integers(1, 2),
+    seed=st.integers(0, 99),
+)
+def test_frames_come_right_in_any_order(mixed_store, shape, around, spread, threads, seed):
+    store, frames = mixed_store
+    indices = (around + np.random.default_rng(seed).integers(-spread, spread, shape)).clip(-1, 1999)
+    naive = np.where(indices[..., None, None] < 0, 0, frames[indices])
+    assert np.array_equal(store.stacks(indices, channels_first=True, threads=threads), naive)
+
+
+@pytest.mark.parametrize("game", ["Enduro", "Pong"])
+def test_the_emulators_frames_are_patched_within_the_size_limit(tmp_path, game):
+    record(tmp_path / "play", game, steps=2500)
+    with gzip.open(tmp_path / "play/replay_logs/$store$_observation_ckpt.0.gz") as file:
+        frames = np.load(file)
+    file = stored(tmp_path / "frames.gz", frames)
+    assert np.array_equal(FrameStore([file], np.array([0])).read(np.arange(len(frames))), frames)
+    assert file.file.description.codec == "patches"
+    assert file.file.path.stat().st_size <= 1.25 * file.source.size()
+    assert file.file.content_checksum() == zlib.crc32(frames)
+
+
+@pytest.mark.parametrize("gzipped", [False, True])
+@pytest.mark.parametrize("trial_bytes", [10_000, 1 << 30])
+def test_frames_that_scroll_fall_back_to_zstd(tmp_path, monkeypatch, gzipped, trial_bytes):
+    monkeypatch.setattr(packing, "_TRIAL_SOURCE_BYTES", trial_bytes)
+    monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 18)
+    landscape = np.random.default_rng(0).bytes(100_000)
+    frames = np.array([np.frombuffer(landscape, np.uint8, 2304, 49 * n) for n in range(1500)])
+    file = stored(tmp_path / "frames.gz", frames)
+    if not gzipped:
+        (tmp_path / "frames.gz").write_bytes(gzip.decompress((tmp_path / "frames.gz").read_bytes()))
+    packed = cache.ensure_packed(file.source)
+    assert packed.description.codec == "zstd" and packed.content_checksum() == zlib.crc32(frames)
+
+
+def test_a_flipped_bit_in_patches_is_noticed_and_mended(tmp_path):
+    frames, rng = arcade(900), np.random.default_rng(0)
+    source = stored(tmp_path / "frames.gz", frames).source
+    packed = cache.ensure_packed(source)
+    description, sound = packed.description, packed.path.read_bytes()
+    assert description.codec == "patches"
+    index = description.index_offset
+    parts = [(12, description.dictionary[0]), (description.dictionary[0], description.blanks[0])]
+    for start, stop in [*parts, (index, index + 8 * description.blocks)] * 10:
+        damaged = bytearray(sound)
+        damaged[rng.integers(start, stop)] ^= 1 << rng.integers(8)
+        packed.path.unlink()
+        packed.path.write_bytes(damaged)
+        store = FrameStore([PackedFrames(source, description.header)], np.array([0]))
+        with pytest.warns(DatasetWarning, match="is damaged"):
+            assert np.array_equal(store.read(np.arange(len(frames))), frames)

@@ -1,0 +1,51 @@
+"""A packed file of each format version, made from `arcade(900)`, is read as it is."""
+
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from offline_replay import DatasetWarning
+from offline_replay.formats.location import Location
+from offline_replay.storage import cache
+from offline_replay.storage.frame_store import FrameStore
+from offline_replay.storage.pruning import list_cache, prune_cache
+from tests.storage.scenes import arcade, stored
+
+FRAMES = arcade(900)
+
+
+def in_the_cache(version, tmp_path, monkeypatch):
+    monkeypatch.setattr(Location, "stamp", lambda _: "stored")
+    file = stored(tmp_path / "frames.gz", FRAMES)
+    newest = cache.packed_path(file.source)
+    path = newest.with_name(f"{newest.name[:32]}-v{version}.packed")
+    shutil.copy(Path(__file__).with_name("packed") / f"v{version}.packed", path)
+    return file, path
+
+
+def read(file):
+    return FrameStore([file], np.array([0])).read(np.arange(len(FRAMES)))
+
+
+@pytest.mark.parametrize(("version", "codec"), [(1, "zstd"), (2, "patches")])
+def test_it_is_read_without_packing_again(version, codec, tmp_path, cache_dir, monkeypatch):
+    file, path = in_the_cache(version, tmp_path, monkeypatch)
+    monkeypatch.setattr(cache, "write_packed", lambda *_: pytest.fail("packed again"))
+    assert np.array_equal(read(file), FRAMES)
+    assert (file.file.path, file.file.description.codec) == (path, codec)
+    assert file.file.content_checksum() == zlib.crc32(FRAMES)
+    assert np.array_equal(file.file.blanks(), ~FRAMES.any(axis=(1, 2)))
+    assert prune_cache() == [] and [entry.path for entry in list_cache()] == [path]
+
+
+def test_a_damaged_older_file_gives_way_to_the_newest_format(tmp_path, cache_dir, monkeypatch):
+    file, path = in_the_cache(1, tmp_path, monkeypatch)
+    content = bytearray(path.read_bytes())
+    content[40] ^= 1
+    path.write_bytes(content)
+    with pytest.warns(DatasetWarning, match="is damaged"):
+        assert np.array_equal(read(file), FRAMES)
+    assert [entry.path.name[32:] for entry in list_cache()] == ["-v2.packed"]
