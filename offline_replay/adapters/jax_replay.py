@@ -10,6 +10,7 @@ from offline_replay.adapters import compat
 from offline_replay.adapters.prioritized_buffer import PrioritizedFixedReplayBuffer
 from offline_replay.errors import UsageError
 from offline_replay.formats.npy import Array
+from offline_replay.sampling.prioritized import importance_weights
 
 compat.repair()
 
@@ -48,8 +49,7 @@ class JaxReplay:
         """For a batch just sampled, on the buffer's schedule of beta. The largest is 1."""
         if not isinstance(self.memory, PrioritizedFixedReplayBuffer):
             return np.ones(len(metadata.keys), np.float32)
-        ratios = metadata.probabilities.min() / metadata.probabilities
-        return np.asarray(ratios**self.memory.sum_tree.beta, np.float32)
+        return importance_weights(metadata.probabilities, self.memory.sum_tree.beta)
 
     def update(self, keys: Any, *, priorities: Any) -> None:
         if not isinstance(self.memory, PrioritizedFixedReplayBuffer):

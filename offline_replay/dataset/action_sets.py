@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from offline_replay.dataset.checkpoint import Checkpoint
 from offline_replay.dataset.episode import Episode
 from offline_replay.errors import DatasetError
 from offline_replay.formats.games import FULL_ACTION_NAMES, find_game, minimal_actions
@@ -35,10 +36,23 @@ class ActionSet:
             places = np.zeros(len(FULL_ACTION_NAMES), actions.dtype)
             places[self._minimal] = np.arange(len(self._minimal))
             return places.take(actions)
-        if actions.min() < 0 or actions.max() >= len(self._minimal):
-            raise DatasetError(
-                episode.checkpoint.files.columns["action"],
-                f"it holds actions outside the {len(self._minimal)} that {episode.game} has",
-                "Check that its folder is named after the right game",
-            )
-        return self._minimal.astype(actions.dtype).take(actions)
+        return full_set_numbers(episode.checkpoint, actions).astype(actions.dtype).take(actions)
+
+
+def full_set_numbers(checkpoint: Checkpoint, actions: Array) -> Array:
+    """The full set's number for each of the checkpoint's own, among which `actions` must be."""
+    if checkpoint.full_action_set:
+        numbers = np.arange(len(FULL_ACTION_NAMES))
+    elif find_game(checkpoint.game or ""):
+        numbers = np.array(minimal_actions(checkpoint.game))
+    else:
+        cause = "the full action set needs an ALE game, and none is known"
+        remedy = "Keep it in a folder named for its game, as in Pong/1/replay_logs"
+        raise DatasetError(checkpoint.folder, cause, remedy)
+    if actions.dtype.kind not in "iu" or actions.min() < 0 or actions.max() >= len(numbers):
+        raise DatasetError(
+            checkpoint.files.columns["action"],
+            f"its actions do not fit the {len(numbers)} of {checkpoint.game}",
+            "Check that its folder is named after the right game",
+        )
+    return numbers

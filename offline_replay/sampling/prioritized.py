@@ -14,6 +14,11 @@ from offline_replay.sampling.transitions import Transitions
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+def importance_weights(probabilities: Array, beta: float) -> Array:
+    """Scaled so that the largest is 1."""
+    return np.asarray((probabilities.min() / probabilities) ** beta, np.float32)
+
+
 class PrioritizedTransitions:
     """Draws a transition in proportion to (priority + epsilon) ** exponent.
 
@@ -57,7 +62,7 @@ class PrioritizedTransitions:
         }
         probabilities = self._probabilities(ranks)
         fields["probabilities"] = probabilities.astype(np.float32)
-        fields["weights"] = ((probabilities.min() / probabilities) ** beta).astype(np.float32)
+        fields["weights"] = importance_weights(probabilities, beta)
         return self._transitions._finish(fields)
 
     def update(self, indices: Any, priorities: Any) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from offline_replay.dataset.action_sets import full_set_numbers
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.errors import COPY_AGAIN, DatasetError, RowError, UsageError, require_positive
-from offline_replay.formats.games import FULL_ACTION_NAMES, find_game, minimal_actions
+from offline_replay.errors import DatasetError, RowError, UsageError, require_positive
+from offline_replay.formats.games import FULL_ACTION_NAMES, find_game
 from offline_replay.formats.npy import Array
 from offline_replay.sampling.epochs import BatchIterator, EpochPlan, GameRanks
 from offline_replay.sampling.records import Record, make_record
@@ -179,21 +180,8 @@ def _full_action_map(corpus: Corpus, files: list[int]) -> Array:
     mapping = np.zeros((len(corpus.checkpoints), len(FULL_ACTION_NAMES)), np.int64)
     for file in files:
         checkpoint = corpus.checkpoints[file]
-        actions = _full_set_numbers(checkpoint.game, checkpoint.full_action_set, checkpoint.folder)
-        stored = checkpoint.columns["action"][: checkpoint.ring.filled]
-        if stored.dtype.kind not in "iu" or stored.min() < 0 or stored.max() >= len(actions):
-            cause = f"its actions do not fit the {len(actions)} of {checkpoint.game}"
-            raise DatasetError(checkpoint.files.columns["action"], cause, COPY_AGAIN)
-        mapping[file, : len(actions)] = actions
-    return mapping
-
-
-def _full_set_numbers(game: str | None, is_full_set: bool, folder: object) -> tuple[int, ...]:
-    if is_full_set:
-        return tuple(range(len(FULL_ACTION_NAMES)))
-    if not find_game(game or ""):
-        remedy = "Keep it in a folder named for its game, as in Pong/1/replay_logs"
-        raise DatasetError(
-            folder, "the full action set needs an ALE game, and none is known", remedy
+        numbers = full_set_numbers(
+            checkpoint, checkpoint.columns["action"][: checkpoint.ring.filled]
         )
-    return minimal_actions(game)
+        mapping[file, : len(numbers)] = numbers
+    return mapping
