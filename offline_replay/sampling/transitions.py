@@ -93,7 +93,8 @@ class Transitions(BatchSource):
         if self._horizon == 1:
             reward = rewards[:, 0] + 0  # as a sum would, this turns -0.0 into 0.0
         else:
-            reward = (np.moveaxis(rewards, 1, -1) * self._discounts).sum(axis=-1)
+            steps_last = rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)  # it is slow
+            reward = np.add.reduce(steps_last * self._discounts, -1)
         fields = {
             "state": states[0],
             "action": self._values("action", here, episodes),
