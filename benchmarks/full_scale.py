@@ -67,13 +67,13 @@ def load(run: Path, ours: bool) -> float:
 
 def measure_packing(run: Path) -> None:
     with workbench.on_cores(1):
-        alone, alone_peak = in_new_process(pack, run, range(4), 1)
+        alone, alone_peak = in_new_process(pack, run, range(8), 1)
     with workbench.on_cores(2):
         stock, ours = (in_new_process(load, run, flag) for flag in (False, True))
         with ThreadPoolExecutor(2) as pool:  # what two cores give when nothing is shared
-            halves = pool.map(lambda n: in_new_process(pack, run, range(n, n + 2), 1), (0, 2))
+            halves = pool.map(lambda n: in_new_process(pack, run, range(n, n + 4), 1), (0, 4))
             apart = max(seconds for seconds, _ in halves)
-        together, together_peak = in_new_process(pack, run, range(4), 2)
+        together, together_peak = in_new_process(pack, run, range(8), 2)
     frames = sources(run, range(SUFFIXES))
     cache.pack_all(frames)
     gzipped = sum(source.size() for source in frames)
@@ -82,7 +82,7 @@ def measure_packing(run: Path) -> None:
     rows = [
         ["Dopamine's load() of a checkpoint", f"{stock:.1f} s"],
         ["Our load()", f"{ours:.1f} s, {stock / ours:.1f} times as fast"],
-        ["Packing a checkpoint", f"{alone / 4:.1f} s, peak {alone_peak:.0f} MB"],
+        ["Packing a checkpoint", f"{alone / 8:.1f} s, peak {alone_peak:.0f} MB"],
         ["Packing on two cores", f"{speedup:.2f} times as fast, peak {together_peak:.0f} MB"],
         ["The same as two separate processes", f"{alone / apart:.2f} times as fast"],
         ["Packed size", f"{packed / 1e9:.2f} GB, {growth:.2f} times the gzip"],

@@ -9,7 +9,6 @@ import hashlib
 import os
 import re
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from offline_replay.formats.location import Location
 from offline_replay.progress import progress_bar
 from offline_replay.resources import cache_folder
 from offline_replay.storage.all_cores import OnProgress, run_on_all_cores
-from offline_replay.storage.packed_file import READABLE_VERSIONS, ZSTD, PackedFile
+from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
 from offline_replay.storage.packing import write_packed
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
@@ -155,7 +154,8 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
     partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("wb") as file:
-            write_packed(source, file, on_progress, _neighbours_dictionaries(source))
+            neighbours = functools.partial(_neighbours_dictionaries, source)
+            write_packed(source, file, on_progress, neighbours)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -163,18 +163,26 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _neighbours_dictionaries(source: Location) -> Iterator[bytes]:
-    """The zstd dictionaries of the packed suffixes before this one, the most used first."""
+def _neighbours_dictionaries(source: Location, codec: str, row_bytes: int) -> Iterator[bytes]:
+    """Those of the suffixes before this one that were packed alike, the most used first."""
     name = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", source.name)
     if name is None:
         return
-    uses: Counter[bytes] = Counter()
+    users: dict[int, list[PackedFile]] = {}  # by the dictionary's checksum
     for suffix in range(max(0, int(name[2]) - _NEIGHBOURS), int(name[2])):
-        path = packed_path(source.parent / f"{name[1]}{suffix}{name[3]}")
         with contextlib.suppress(OSError, CacheError):
-            if (packed := PackedFile(path)).description.codec == ZSTD:
-                uses[packed.dictionary()] += 1
-    yield from (content for content, _ in uses.most_common(_DICTIONARIES_TRIED) if content)
+            packed = PackedFile(packed_path(source.parent / f"{name[1]}{suffix}{name[3]}"))
+            if (packed.description.codec, packed.description.header.row_bytes) == (
+                codec,
+                row_bytes,
+            ):
+                users.setdefault(packed.description.dictionary[2], []).append(packed)
+    # Of those used equally often, the latest comes first: its play is the most like this one's.
+    ranked = sorted(users.values(), key=len)[::-1]
+    for packed, *_ in ranked[:_DICTIONARIES_TRIED]:
+        with contextlib.suppress(CacheError):
+            if content := packed.dictionary():
+                yield content
 
 
 def _cache_failure(source: Location, error: OSError) -> CacheError:

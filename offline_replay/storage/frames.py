@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,10 +15,6 @@ from offline_replay.resources import require_memory
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PATCHES, PackedFile
 from offline_replay.storage.packing import find_blanks
-
-if TYPE_CHECKING:
-    from offline_replay.storage.patches import PatchDictionary
-    from offline_replay.storage.zstd_library import Dictionary
 
 USE_PACKED = 'Use the packed store, which needs almost none: data_dir=... with storage="packed"'
 
@@ -77,7 +73,10 @@ class PackedFrames:
 
     def placement(self) -> Placement:
         if self._placement is None:
-            dictionary, file = self._read(_load_dictionary), self._current()
+            # Imported late, because listing episodes needs neither cffi nor Numba.
+            from offline_replay.storage.dictionaries import load_dictionary
+
+            dictionary, file = self._read(load_dictionary), self._current()
             self._placement = Placement(
                 first=0,
                 stop=self.header.rows,
@@ -176,20 +175,6 @@ class MemoryFrames:
                 array[max(0, position) : max(0, position) + len(kept)] = kept
                 position += len(chunk)
             return array
-
-
-def _load_dictionary(file: PackedFile) -> Dictionary | PatchDictionary | None:
-    # Imported late, because listing episodes needs neither cffi nor Numba.
-    from offline_replay.storage.patches import PatchDictionary
-    from offline_replay.storage.zstd_library import load_dictionary
-
-    content = file.dictionary()
-    if file.description.codec != PATCHES:
-        return load_dictionary(content) if content else None
-    try:
-        return PatchDictionary(content, file.description.header.row_bytes)
-    except ValueError as error:
-        raise file.damaged(str(error)) from None
 
 
 def _scan(source: Location, slots: Array) -> Array:

@@ -32,7 +32,8 @@ _MIN_BLOCK_BYTES = 2048
 _MAX_BLOCK_BYTES = 1 << 20
 _MAX_PATCHED_FRACTION = 1 / 6  # of the frames; a source that is not gzipped sets no useful limit
 _CHUNK_BYTES = 4 << 20
-_TRAINING_BYTES = 96 << 20  # a zstd dictionary learns from this much of the file's start
+_TRAINING_BYTES = 96 << 20  # dictionaries are trained and judged on this much of the file's start
+_SHARING_TOLERANCE = 1.1  # times the size that a dictionary of the file's own gives
 _SMALL_SOURCE_BYTES = 32_000  # below this, neither a dictionary nor a second try pays
 _TRIAL_SOURCE_BYTES = 4 << 20  # enough of the source to judge the size by
 
@@ -49,21 +50,23 @@ def write_packed(
     source: Location,
     file: BinaryIO,
     on_progress: Callable[[float], object],
-    neighbours: Iterable[bytes] = (),
+    neighbours: Callable[[str, int], Iterable[bytes]],
 ) -> None:
     """Fills `file` in the fastest form that keeps to the size limit, or else in the last.
 
-    Reports the fraction done. `neighbours` are zstd dictionaries to try.
+    Reports the fraction done. `neighbours` gives dictionaries to try, for a codec and row size.
     """
     stamp, size = source.stamp(), source.size()
     with NpyReader(source) as reader:
-        forms = _forms(reader.header.row_bytes, size)
+        row_bytes = reader.header.row_bytes
+    forms = _forms(row_bytes, size)
+    candidates = {codec: neighbours(codec, row_bytes) for codec, _ in forms}  # each gets one try
     while True:
         file.seek(0)
         file.truncate()
         with NpyReader(source) as reader:
             packer, may_retry = _Packer(reader, file, *forms[0], size), len(forms) > 1
-            for fraction in packer.write_blocks(neighbours):
+            for fraction in packer.write_blocks(candidates.pop(forms[0][0], ())):
                 on_progress(fraction)
                 if may_retry and packer.is_too_large(_TRIAL_SOURCE_BYTES):
                     break
@@ -71,8 +74,6 @@ def write_packed(
                 packer.write_tail(stamp)
                 if not (may_retry and packer.is_too_large()):
                     return
-        if forms[0][0] == ZSTD:
-            neighbours = ()
         if not packer.shares_dictionary:  # one that did tries again with its own
             forms.pop(0)
 
@@ -110,15 +111,10 @@ class _Packer:
         return read > after and self._file.tell() + index_bytes > limit
 
     def write_blocks(self, neighbours: Iterable[bytes]) -> Iterator[float]:
-        chunks, read_ahead = self._chunks(), []
-        if self._codec == PATCHES:
-            # Imported late: Numba takes half a second to load.
-            from offline_replay.storage.patch_encoder import PatchEncoder
-
-            self._encoder: _Encoder = PatchEncoder(self._header.row_bytes, self._block_rows)
-        else:
-            read_ahead = list(itertools.islice(chunks, _TRAINING_BYTES // _CHUNK_BYTES))
-            self._encoder = self._zstd_encoder(read_ahead, neighbours)
+        chunks = self._chunks()
+        read_ahead = list(itertools.islice(chunks, _TRAINING_BYTES // _CHUNK_BYTES))
+        make_encoder = self._patch_encoder if self._codec == PATCHES else self._zstd_encoder
+        self._encoder = make_encoder(read_ahead, neighbours)
         self._file.write(PREAMBLE)
         while (chunk := read_ahead.pop(0) if read_ahead else next(chunks, None)) is not None:
             self._write_chunk(chunk)
@@ -141,12 +137,20 @@ class _Packer:
         while len(chunk := self._reader.read_rows(blocks * self._block_rows)):
             yield chunk.reshape(len(chunk), -1).view(np.uint8)
 
+    def _patch_encoder(self, chunks: list[Array], neighbours: Iterable[bytes]) -> _Encoder:
+        # Imported late: Numba takes half a second to load.
+        from offline_replay.storage.patch_encoder import PatchEncoder, find_shareable
+
+        shared = find_shareable(chunks, self._block_rows, neighbours, _SHARING_TOLERANCE)
+        self.shares_dictionary = shared is not None
+        return PatchEncoder(self._header.row_bytes, self._block_rows, shared)
+
     def _zstd_encoder(self, chunks: list[Array], neighbours: Iterable[bytes]) -> _Encoder:
         rows, dictionary = self._block_rows, b""
         blocks = [c[start : start + rows] for c in chunks for start in range(0, len(c), rows)]
         if blocks and not _is_small(self._source_bytes):
             size = min(zstd_encoder.MAX_BYTES, self._source_bytes or zstd_encoder.MAX_BYTES)
-            shared = zstd_encoder.find_shareable(blocks, size, neighbours)
+            shared = zstd_encoder.find_shareable(blocks, size, neighbours, _SHARING_TOLERANCE)
             self.shares_dictionary = shared is not None
             dictionary = shared or zstd_encoder.train(blocks, size)
         return zstd_encoder.ZstdEncoder(dictionary, self._header.row_bytes, rows)

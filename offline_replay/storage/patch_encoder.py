@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import zstandard
 
 from offline_replay.formats.npy import Array
 from offline_replay.storage.compiled import address_of, compiled, store8, store16, store32, store64
@@ -14,6 +17,7 @@ from offline_replay.storage.patches import (
     MAX_GAP_BITS,
     MIN_BITS,
     NAMES_SCENE,
+    split_dictionary,
 )
 
 _MAX_WORDS, _MAX_SCENES = 1 << 17, 64
@@ -29,18 +33,26 @@ class _Learnt(NamedTuple):
     scenes: Array  # the first is all zero
     slots: Array  # a hash table of 1 + the number of each word
     sightings: Array  # by hash, of words that are not in the dictionary
+    may_grow: bool
 
 
 class PatchEncoder:
-    def __init__(self, row_bytes: int, block_rows: int) -> None:
+    def __init__(self, row_bytes: int, block_rows: int, shared: bytes | None = None) -> None:
+        """A `shared` dictionary is used as it is, and learns nothing."""
         self._block_rows = block_rows
-        self._learnt = _Learnt(
+        learnt = self._learnt = _Learnt(
             np.array([0, 1]),
             np.zeros(_MAX_WORDS, np.int64),
             np.zeros((_MAX_SCENES, row_bytes // 8), np.int64),
             np.zeros(1 << _SLOT_BITS, np.int32),
             np.zeros(1 << _SIGHTING_BITS, np.uint8),
+            shared is None,
         )
+        if shared is not None:
+            scenes, words = split_dictionary(shared, row_bytes)
+            learnt.counts[:] = len(words), len(scenes)
+            learnt.words[: len(words)], learnt.scenes[: len(scenes)] = words, scenes
+            _fill_slots(learnt.words[: len(words)], learnt.slots)
 
     def encode(self, chunk: Array) -> list[bytes]:
         """The blocks of `chunk`, which is rows of bytes."""
@@ -53,6 +65,40 @@ class PatchEncoder:
         (words, scenes), learnt = self._learnt.counts.tolist(), self._learnt
         parts = (np.array([scenes], np.int64), learnt.scenes[:scenes], learnt.words[:words])
         return b"".join(part.tobytes() for part in parts)
+
+
+def find_shareable(
+    chunks: Sequence[Array], block_rows: int, candidates: Iterable[bytes], tolerance: float
+) -> bytes | None:
+    """The first candidate that does nearly as well on `chunks` as one learnt from them."""
+
+    def size(shared: bytes | None) -> int:
+        encoder = PatchEncoder(chunks[0].shape[1], block_rows, shared)
+        blocks = sum(len(block) for chunk in chunks for block in encoder.encode(chunk))
+        # A new dictionary has taken in every rare word of these very frames, so it counts too.
+        return blocks if shared else blocks + len(zstandard.compress(encoder.dictionary()))
+
+    limit = 0.0
+    for candidate in candidates if chunks else ():
+        limit = limit or tolerance * size(None)
+        with contextlib.suppress(ValueError):  # it is not one that we wrote
+            if size(candidate) <= limit:
+                return candidate
+    return None
+
+
+@compiled
+def _hash(word: int, bits: int) -> int:
+    return (word ^ word >> 29) * _GOLDEN >> 64 - bits & (1 << bits) - 1
+
+
+@compiled
+def _fill_slots(words: Array, slots: Array) -> None:
+    for number in range(len(words)):
+        slot = _hash(words[number], _SLOT_BITS)
+        while slots[slot]:
+            slot = slot + 1 & len(slots) - 1
+        slots[slot] = number + 1
 
 
 @compiled
@@ -91,7 +137,8 @@ def _choose_scene(frame: Array, least: int, learnt: _Learnt) -> int:
         if distance < least:
             nearest, least = scene, distance
     # The bar rises with each scene, to keep room for sights that are yet to come.
-    if count == _MAX_SCENES or least <= len(frame) * (16 + count) // (3 * _MAX_SCENES):
+    bar = len(frame) * (16 + count) // (3 * _MAX_SCENES)
+    if least <= bar or count == _MAX_SCENES or not learnt.may_grow:
         return nearest
     for place in range(len(frame)):
         learnt.scenes[count, place] = frame[place]
@@ -104,19 +151,18 @@ def _compare(
     frame: Array, before: Array, learnt: _Learnt, tokens: Array, literals: Array
 ) -> tuple[int, int]:
     """Fills `tokens` with (gap, number) and `literals` with (offset, value), and counts them."""
-    counts, words, _, slots, sightings = learnt
+    counts, words, _, slots, sightings, may_grow = learnt
     known = unknown = last = 0
     for place in range(len(frame)):
         word = frame[place]
         if word == before[place]:
             continue
-        mixed = (word ^ word >> 29) * _GOLDEN
-        slot = mixed >> 64 - _SLOT_BITS & len(slots) - 1
+        slot = _hash(word, _SLOT_BITS)
         while slots[slot] and words[slots[slot] - 1] != word:
             slot = slot + 1 & len(slots) - 1
-        if slots[slot] == 0 and counts[_WORDS] < _MAX_WORDS:
+        if slots[slot] == 0 and may_grow and counts[_WORDS] < _MAX_WORDS:
             # The fuller the dictionary, the more often a word must come up to join it.
-            sighting = mixed >> 64 - _SIGHTING_BITS & len(sightings) - 1
+            sighting = _hash(word, _SIGHTING_BITS)
             sightings[sighting] += 1
             if sightings[sighting] > counts[_WORDS] // _WORDS_A_SIGHTING:
                 words[counts[_WORDS]], sightings[sighting] = word, 0

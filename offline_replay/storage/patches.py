@@ -36,19 +36,24 @@ NAMES_SCENE, MIN_BITS, LONG_COUNT, LITERAL_BYTES = 0x80, 3, 255, 6
 MAX_GAP_BITS = MIN_BITS + 7
 
 
+def split_dictionary(content: bytes, row_bytes: int) -> tuple[Array, Array]:
+    """Its scenes, as rows of words, and its words."""
+    count = int.from_bytes(content[:8], "little")
+    if count == 0 or len(content) % 8 or len(content) < 8 + count * row_bytes:
+        raise ValueError("the dictionary's size does not match its scenes")
+    scenes, words = np.split(np.frombuffer(content, np.int64, offset=8), [count * row_bytes // 8])
+    return scenes.reshape(count, -1), words
+
+
 class PatchDictionary:
     """Laid out for `apply_record`: the number of scenes, room for words, the scenes, the words."""
 
     def __init__(self, content: bytes, row_bytes: int) -> None:
-        scenes = int.from_bytes(content[:8], "little")
-        words, spare = divmod(len(content) - 8 - scenes * row_bytes, 8)
-        if words < 0 or spare:
-            raise ValueError("the dictionary's size does not match its scenes")
+        scenes, words = split_dictionary(content, row_bytes)
         # A power of two, so that one look at a record's widths bounds all of its tokens.
-        room = 1 << (max(words, row_bytes // 8) - 1).bit_length()
-        self._memory: Array = np.zeros(2 + scenes * row_bytes // 8 + room, np.int64)
-        self._memory[:2] = scenes, room
-        self._memory[2 : 1 + len(content) // 8] = np.frombuffer(content, np.int64, offset=8)
+        room = 1 << (max(len(words), row_bytes // 8) - 1).bit_length()
+        spare = np.zeros(room - len(words), np.int64)
+        self._memory: Array = np.concatenate([[len(scenes), room], scenes.ravel(), words, spare])
         self.address: int = self._memory.ctypes.data
         self._row_bytes = row_bytes
 

@@ -1,8 +1,4 @@
-"""Compresses blocks with zstd and a dictionary: a new one, or one that a neighbouring file has.
-
-Sharing is for speed. Fifty dictionaries do not fit a processor's caches, and switching
-between them makes a batch from a whole run 1.5 to 2 times as slow as one from a single file.
-"""
+"""Compresses blocks with zstd and a dictionary: a new one, or one that a neighbouring file has."""
 
 from __future__ import annotations
 
@@ -15,7 +11,6 @@ from offline_replay.formats.npy import Array
 MAX_BYTES = 250_000
 _SAMPLE_BYTES = 16 << 20
 _TRIAL_BYTES = 8 << 20
-_SHARING_TOLERANCE = 1.1  # times the size that a new dictionary gives
 
 
 class ZstdEncoder:
@@ -58,7 +53,9 @@ def train(blocks: Sequence[Array], size: int) -> bytes:
         return b""
 
 
-def find_shareable(blocks: Sequence[Array], size: int, candidates: Iterable[bytes]) -> bytes | None:
+def find_shareable(
+    blocks: Sequence[Array], size: int, candidates: Iterable[bytes], tolerance: float
+) -> bytes | None:
     """The first candidate that does nearly as well as a new one, on blocks that neither saw."""
     half = (len(blocks) + 1) // 2
     unseen, limit = _spread(blocks[half:] or blocks, _TRIAL_BYTES), 0.0
@@ -68,7 +65,7 @@ def find_shareable(blocks: Sequence[Array], size: int, candidates: Iterable[byte
         return sum(len(compressor.compress(block.data)) for block in unseen)
 
     for candidate in candidates:
-        limit = limit or _SHARING_TOLERANCE * compressed_size(train(blocks[:half], size))
+        limit = limit or tolerance * compressed_size(train(blocks[:half], size))
         if compressed_size(candidate) <= limit:
             return candidate
     return None

@@ -7,7 +7,6 @@ library for cffi, and this takes the functions from there.
 
 from __future__ import annotations
 
-import hashlib
 import threading
 import weakref
 from typing import Any
@@ -30,7 +29,7 @@ def _address(pointer: Any) -> int:
 DECOMPRESS = _address(_ffi.addressof(_lib, "ZSTD_decompress_usingDDict"))
 
 
-class Dictionary:
+class ZstdDictionary:
     """A dictionary with its entropy tables built, ready for decoding."""
 
     def __init__(self, content: bytes) -> None:
@@ -38,15 +37,6 @@ class Dictionary:
         self.address = _address(handle)
         # Not at exit: a prefetching thread may still be decoding then.
         weakref.finalize(self, _lib.ZSTD_freeDDict, handle).atexit = False
-
-
-_LOADED: weakref.WeakValueDictionary[bytes, Dictionary] = weakref.WeakValueDictionary()
-
-
-def load_dictionary(content: bytes) -> Dictionary:
-    """Files with equal dictionaries get one object, which then stays in the processor's caches."""
-    key = hashlib.sha256(content).digest()
-    return _LOADED.get(key) or _LOADED.setdefault(key, Dictionary(content))
 
 
 class Workspace(threading.local):

@@ -11,7 +11,7 @@ from offline_replay import ReplayWriter
 from offline_replay.formats import npy
 from offline_replay.storage import cache, packing, stacking
 from offline_replay.storage.frame_store import FrameStore
-from tests.storage.scenes import stored
+from tests.storage.scenes import arcade, stored
 
 
 @settings(max_examples=60)
@@ -109,6 +109,29 @@ def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path, monkeypa
     assert 0 != first == second != third == fourth
     store = FrameStore(files, np.arange(4) * 3000)
     assert np.array_equal(store.read(np.arange(12_000)), np.concatenate(arrays))
+
+
+def test_patched_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path):
+    play = arcade(3000)
+    arrays = [play[:2000], play[1000:], 255 - play[:2000], 255 - play[1000:], play[500:2500]]
+    files = [stored(tmp_path / f"frames_{n}.gz", array) for n, array in enumerate(arrays)]
+    assert all(file.placement().patched for file in files)
+    first, second, third, fourth, fifth = (file.placement().dictionary for file in files)
+    assert 0 != first == second == fifth != third == fourth
+    store = FrameStore(files, np.arange(5) * 2000)
+    assert np.array_equal(store.read(np.arange(10_000)), np.concatenate(arrays))
+
+
+def test_a_shared_dictionary_that_stops_suiting_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "_TRAINING_BYTES", 1 << 20)
+    play = arcade(2000)
+    arrays = [play, np.concatenate([play[:1000], 255 - play])]
+    files = [stored(tmp_path / f"frames_{n}.gz", array) for n, array in enumerate(arrays)]
+    first, second = (file.placement() for file in files)
+    assert (second.patched, second.block_rows) == (True, first.block_rows)
+    assert first.dictionary != second.dictionary
+    assert np.array_equal(FrameStore(files[1:], np.array([0])).read(np.arange(3000)), arrays[1])
 
 
 def test_a_row_larger_than_a_chunk(tmp_path):
