@@ -1,5 +1,6 @@
 """Runs the examples in the README and the docs."""
 
+import json
 import re
 import shlex
 import shutil
@@ -10,13 +11,33 @@ from pathlib import Path
 import pytest
 
 from offline_replay.cli.main import parse_arguments
+from tests import atari_head_trials as trials
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RECORD = """
-from offline_replay.training.recording import record
-for game in ("Breakout", "Pong", "Seaquest"):
-    record(f"data/{game}/1", game, steps=4500, rows_per_suffix=1500, max_steps_per_episode=500)
+SHORT_RECORDING = ["--steps=4500", "--rows_per_suffix=1500", "--max_steps_per_episode=400"]
+SHORT_TRAINING = [
+    f"--gin_bindings=FixedReplayRunner.{binding}"
+    for binding in (
+        "num_iterations=1",
+        "training_steps=8",
+        "evaluation_steps=1",
+        "max_steps_per_episode=8",
+    )
+]
+# Put into the commands, which are otherwise run as they are written.
+SHORTENED = {
+    "record": SHORT_RECORDING,
+    "train": SHORT_TRAINING,
+    "sweep": [*SHORT_TRAINING, "--seeds=0", "--games=Breakout"],
+    "evaluate": ["--max_steps_per_episode=8"],
+}
+# One process for a page, because importing the frameworks takes longer than a command.
+RUN_COMMANDS = """
+import json, sys
+from offline_replay.cli.main import main
+for words in json.loads(sys.argv[1]):
+    assert main(words) == 0, words
 """
 
 
@@ -27,30 +48,62 @@ def blocks(page, language, runnable_only=False):
     return [code for excuse, code in found if not (excuse and runnable_only)]
 
 
-def pages_with(language):
-    chosen = [page for page in PAGES if blocks(page, language, runnable_only=language == "python")]
+def commands(page, runnable_only=False):
+    lines = "".join(blocks(page, "sh", runnable_only)).splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def verbs(page):
+    return [words[1:] for words in commands(page, True) if words[0] == "offline-replay"]
+
+
+def shortened(words):
+    added = SHORTENED.get(words[0], [])
+    replaced = tuple(flag.partition("=")[0] + "=" for flag in added if flag not in SHORT_TRAINING)
+    return [word for word in words if not word.startswith(replaced)] + added
+
+
+def run_verbs(lines, folder):
+    short = [shortened(words) for words in lines]
+    subprocess.run([sys.executable, "-c", RUN_COMMANDS, json.dumps(short)], cwd=folder, check=True)
+
+
+def pages_with(content):
+    chosen = [page for page in PAGES if content(page)]
     return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+
+
+def makes_the_manuals_data(words):
+    return words[0] == "record" and words[1].startswith("data/")
 
 
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    subprocess.run([sys.executable, "-c", RECORD], cwd=folder, check=True)
+    run_verbs(filter(makes_the_manuals_data, verbs(ROOT / "README.md")), folder)
     return folder / "data"
 
 
-@pages_with("python")
+@pages_with(lambda page: blocks(page, "python", runnable_only=True))
 def test_python_examples_run(page, recordings, tmp_path):
     shutil.copytree(recordings, tmp_path / "data")
     (tmp_path / "examples.py").write_text("\n".join(blocks(page, "python", runnable_only=True)))
     subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
 
 
-@pages_with("sh")
-def test_commands_exist_and_parse(page):
+@pages_with(verbs)
+def test_commands_run(page, recordings, tmp_path, cache_dir):
+    shutil.copytree(recordings, tmp_path / "data")
+    images = trials.numbered_images(200)
+    trial = trials.trial(trials.labels([2, 3, 4, 5] * 50), images, folder="ms_pacman")
+    trials.write_zip(tmp_path / "ms_pacman.zip", trial)
+    run_verbs([words for words in verbs(page) if not makes_the_manuals_data(words)], tmp_path)
+
+
+@pages_with(commands)
+def test_commands_that_are_not_run_exist_and_parse(page):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        program, *words = shlex.split(line, comments=True) or [""]
+    for program, *words in commands(page):
         if program == "offline-replay":
             assert parse_arguments(words).verb == words[0]
         elif program == "make":
