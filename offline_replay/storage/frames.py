@@ -76,7 +76,8 @@ class PackedFrames:
             # Imported late, because listing episodes needs neither cffi nor Numba.
             from offline_replay.storage.dictionaries import load_dictionary
 
-            dictionary, file = self._read(load_dictionary), self._current()
+            # Both from one look at the file, which another thread may replace at any moment.
+            file, dictionary = self._read(lambda file: (file, load_dictionary(file)))
             self._placement = Placement(
                 first=0,
                 stop=self.header.rows,

@@ -26,6 +26,7 @@ SIZE_LIMIT = 1.25  # times the source file
 
 # Larger blocks compress better and decode slower, so they are used only to keep to the limit.
 _PATCH_BLOCK_ROWS = (8, 32)
+_GAIN_OF_LONGER_PATCHES = 1.1  # at best, on the games that come near the limit
 _ZSTD_GROWTH = (1, 2, 4, 8)
 _MIN_ZSTD_ROWS = 4  # a state and its successor then span exactly two blocks
 _MIN_BLOCK_BYTES = 2048
@@ -61,21 +62,25 @@ def write_packed(
         row_bytes = reader.header.row_bytes
     forms = _forms(row_bytes, size)
     candidates = {codec: neighbours(codec, row_bytes) for codec, _ in forms}  # each gets one try
+    furthest = 0.0
     while True:
         file.seek(0)
         file.truncate()
         with NpyReader(source) as reader:
             packer, may_retry = _Packer(reader, file, *forms[0], size), len(forms) > 1
             for fraction in packer.write_blocks(candidates.pop(forms[0][0], ())):
-                on_progress(fraction)
-                if may_retry and packer.is_too_large(_TRIAL_SOURCE_BYTES):
+                furthest = max(furthest, fraction)
+                on_progress(furthest)
+                if may_retry and packer.has_had_a_fair_trial() and packer.share_of_limit() > 1:
                     break
             else:
                 packer.write_tail(stamp)
-                if not (may_retry and packer.is_too_large()):
+                if not may_retry or packer.share_of_limit() <= 1:
                     return
-        if not packer.shares_dictionary:  # one that did tries again with its own
-            forms.pop(0)
+            if packer.shares_dictionary:
+                continue  # in the same form, with a dictionary of its own
+            if forms.pop(0)[0] == PATCHES and packer.share_of_limit() > _GAIN_OF_LONGER_PATCHES:
+                forms = [form for form in forms if form[0] != PATCHES]
 
 
 def _forms(row_bytes: int, source_bytes: int | None) -> list[tuple[str, int]]:
@@ -98,17 +103,23 @@ class _Packer:
     ) -> None:
         self._reader, self._file, self._header = reader, file, reader.header
         self._codec, self._block_rows, self._source_bytes = codec, block_rows, size
-        self.shares_dictionary, self._rows = False, 0
+        self.shares_dictionary, self._has_tail, self._rows = False, False, 0
         self._sizes = [np.array([len(PREAMBLE)])]
         self._blanks = [np.zeros(0, bool)]
 
-    def is_too_large(self, after: int = 0) -> bool:
-        read = self._reader.source_bytes_read
-        index_bytes = 8 * -(-self._rows // self._block_rows) if after else 0
-        limit = SIZE_LIMIT * read
+    def has_had_a_fair_trial(self) -> bool:
+        frame_bytes = self._rows * self._header.row_bytes
+        return (
+            frame_bytes > _TRAINING_BYTES and self._reader.source_bytes_read > _TRIAL_SOURCE_BYTES
+        )
+
+    def share_of_limit(self) -> float:
+        """The size so far, as a multiple of what the frames so far allow."""
+        limit = SIZE_LIMIT * self._reader.source_bytes_read
         if self._codec == PATCHES:
             limit = min(limit, _MAX_PATCHED_FRACTION * self._rows * self._header.row_bytes)
-        return read > after and self._file.tell() + index_bytes > limit
+        index_to_come = 0 if self._has_tail else 8 * (self._rows // self._block_rows)
+        return (self._file.tell() + index_to_come) / max(limit, 1)
 
     def write_blocks(self, neighbours: Iterable[bytes]) -> Iterator[float]:
         chunks = self._chunks()
@@ -130,6 +141,7 @@ class _Packer:
         source, header = self._reader.location.identity(), self._header
         layout = (self._block_rows, dictionary, blanks, index_offset, self._codec)
         Description(source, stamp, list(header.shape), header.dtype.str, *layout).write(file)
+        self._has_tail = True
 
     def _chunks(self) -> Iterator[Array]:
         """Whole blocks, as rows of bytes."""

@@ -87,7 +87,7 @@ def _describe(path: Path, check_blocks: bool) -> Entry:
     if path.suffix == cache.PARTIAL:
         with _holding_lock(path) as held:
             state = "leftover" if held else "being packed"
-    elif version not in READABLE_VERSIONS:
+    elif version not in READABLE_VERSIONS or _is_superseded(path, version):
         state = "out of date" if version < VERSION else "newer format"
     else:
         try:
@@ -100,6 +100,12 @@ def _describe(path: Path, check_blocks: bool) -> Entry:
         except PermissionError:  # another user's, in a shared cache
             state = "unchecked"
     return Entry(path, state, status.st_size, status.st_mtime, source)
+
+
+def _is_superseded(path: Path, version: int) -> bool:
+    digest = _stem(path).rpartition("-")[0]
+    newer = (f"{digest}-v{other}{cache.PACKED}" for other in READABLE_VERSIONS if other > version)
+    return any(path.with_name(name).exists() for name in newer)
 
 
 def _compare_with_source(packed: PackedFile) -> str:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offline_replay import DatasetWarning
-from offline_replay.storage import cache, gather, packing, patch_encoder
+from offline_replay.storage import cache, dictionaries, gather, patch_encoder
 from offline_replay.storage.frame_store import FrameStore
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.patch_encoder import PatchEncoder
@@ -125,6 +125,24 @@ def test_a_forged_record_writes_only_inside_its_frame():
     assert (memory[:64] == 0xA5).all() and (memory[64 + size :] == 0xA5).all()
 
 
+@pytest.mark.parametrize(
+    ("record", "is_sound"),
+    [
+        ([0x83, 0, 0, 0], True),
+        ([0x83, 1, 0, 0], False),  # a scene past the last
+        ([0x84, 0, 0, 0], False),  # words past the dictionary's room, which is 64
+        ([0x03, 0, 0], False),  # no scene, and no frame before
+        ([0x83, 0, 1, 0, 0], False),  # a token of 9 bits in one byte
+        ([0x83, 0, 0, 1, 0, 0, 0, 0, 0], False),  # five bytes of a literal
+    ],
+)
+def test_a_record_that_would_read_out_of_bounds_is_refused(record, is_sound):
+    dictionary = PatchDictionary((1).to_bytes(8, "little") + bytes(512), 512)
+    block, frame = np.array(record + [0] * 8, np.uint8), np.empty(512, np.uint8)
+    start, end = block.ctypes.data, block.ctypes.data + len(record)
+    assert apply_record(start, end, 0, frame.ctypes.data, 512, dictionary.address) == end * is_sound
+
+
 @pytest.mark.parametrize("content", [b"", bytes(12), (2).to_bytes(8, "little") + bytes(512)])
 def test_a_dictionary_of_an_impossible_size_is_refused(content):
     with pytest.raises(ValueError, match="does not match"):
@@ -176,18 +194,17 @@ def test_the_emulators_frames_are_patched_within_the_size_limit(tmp_path, game):
     assert file.file.content_checksum() == zlib.crc32(frames)
 
 
-@pytest.mark.parametrize("gzipped", [False, True])
-@pytest.mark.parametrize("trial_bytes", [10_000, 1 << 30])
-def test_frames_that_scroll_fall_back_to_zstd(tmp_path, monkeypatch, gzipped, trial_bytes):
-    monkeypatch.setattr(packing, "_TRIAL_SOURCE_BYTES", trial_bytes)
-    monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 18)
-    landscape = np.random.default_rng(0).bytes(100_000)
-    frames = np.array([np.frombuffer(landscape, np.uint8, 2304, 49 * n) for n in range(1500)])
+def test_a_repair_by_another_thread_never_mixes_two_files(tmp_path, monkeypatch):
+    frames, load = arcade(900), dictionaries.load_dictionary
     file = stored(tmp_path / "frames.gz", frames)
-    if not gzipped:
-        (tmp_path / "frames.gz").write_bytes(gzip.decompress((tmp_path / "frames.gz").read_bytes()))
-    packed = cache.ensure_packed(file.source)
-    assert packed.description.codec == "zstd" and packed.content_checksum() == zlib.crc32(frames)
+
+    def load_during_a_repair(packed):
+        file.file = cache.ensure_packed(stored(tmp_path / "other.gz", 255 - frames).source)
+        file._stamp = None
+        return load(packed)
+
+    monkeypatch.setattr(dictionaries, "load_dictionary", load_during_a_repair)
+    assert np.array_equal(FrameStore([file], np.array([0])).read(np.arange(900)), frames)
 
 
 def test_a_flipped_bit_in_patches_is_noticed_and_mended(tmp_path):

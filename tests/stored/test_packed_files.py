@@ -41,6 +41,12 @@ def test_it_is_read_without_packing_again(version, codec, tmp_path, cache_dir, m
     assert prune_cache() == [] and [entry.path for entry in list_cache()] == [path]
 
 
+def test_an_older_file_beside_a_newer_one_is_pruned(tmp_path, cache_dir, monkeypatch):
+    older, newer = (in_the_cache(version, tmp_path, monkeypatch)[1] for version in (1, 2))
+    assert [(entry.path, entry.state) for entry in prune_cache()] == [(older, "out of date")]
+    assert list(cache_dir.iterdir()) == [newer]
+
+
 def test_a_damaged_older_file_gives_way_to_the_newest_format(tmp_path, cache_dir, monkeypatch):
     file, path = in_the_cache(1, tmp_path, monkeypatch)
     content = bytearray(path.read_bytes())

@@ -1,0 +1,60 @@
+"""Which form a file is packed in, and how much work it takes to get there."""
+
+import gzip
+import zlib
+
+import numpy as np
+import pytest
+
+from offline_replay.storage import cache, packing
+from tests.storage.scenes import arcade, stored
+
+
+@pytest.fixture
+def tries(monkeypatch):
+    """Every packer that was started. Trials are short here, as if the files were large."""
+    monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(packing, "_TRAINING_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "_TRIAL_SOURCE_BYTES", 10_000)
+    started, make = [], packing._Packer
+    monkeypatch.setattr(packing, "_Packer", lambda *a: started.append(make(*a)) or started[-1])
+    return started
+
+
+def pack(path, frames, gzipped=True):
+    source, fractions = stored(path, frames).source, []
+    if not gzipped:
+        path.write_bytes(gzip.decompress(path.read_bytes()))
+    packed = cache.ensure_packed(source, fractions.append)
+    assert packed.content_checksum() == zlib.crc32(frames)
+    assert fractions == sorted(fractions) and fractions[-1] == 1
+    return packed
+
+
+def forms(tries):
+    return [(packer._codec, packer._block_rows) for packer in tries]
+
+
+@pytest.mark.parametrize("gzipped", [False, True])
+def test_frames_that_scroll_soon_fall_back_to_zstd(tmp_path, tries, gzipped):
+    landscape = np.random.default_rng(0).bytes(100_000)
+    frames = np.array([np.frombuffer(landscape, np.uint8, 2304, 49 * n) for n in range(1500)])
+    assert pack(tmp_path / "frames.gz", frames, gzipped).description.codec == "zstd"
+    assert forms(tries)[:2] == [("patches", 8), ("zstd", 4)]
+    assert tries[0]._rows < len(frames) / 2
+
+
+def test_a_near_miss_gets_longer_patched_blocks(tmp_path, tries, monkeypatch):
+    monkeypatch.setattr(packing, "_TRIAL_SOURCE_BYTES", 1 << 30)
+    size = pack(tmp_path / "first.gz", arcade(2000)).path.stat().st_size
+    limit = 0.98 * size / (tmp_path / "first.gz").stat().st_size
+    monkeypatch.setattr(packing, "SIZE_LIMIT", limit)
+    assert pack(tmp_path / "again.gz", arcade(2000)).path.stat().st_size <= 0.98 * size
+    assert forms(tries) == [("patches", 8), ("patches", 8), ("patches", 32)]
+
+
+def test_a_noisy_start_does_not_decide_for_the_whole_file(tmp_path, tries):
+    frames = arcade(3000)
+    frames[:100, :16] = np.random.default_rng(0).integers(0, 256, (100, 16, 48))
+    pack(tmp_path / "frames.gz", frames, gzipped=False)
+    assert forms(tries) == [("patches", 8)]
