@@ -21,9 +21,10 @@ _spares: collections.deque[memoryview] = collections.deque(maxlen=4)
 
 def allocate(size: int) -> Array:
     """Uninitialised bytes that no other live array shares."""
-    if size not in _RECYCLED_SIZES:
-        is_small = size < _RECYCLED_SIZES.start
-        return np.empty(size, np.uint8) if is_small else np.frombuffer(_aligned(size), np.uint8)
+    if size < _RECYCLED_SIZES.start:
+        return np.empty(size, np.uint8)
+    if size >= _RECYCLED_SIZES.stop:
+        return np.frombuffer(_aligned(size), np.uint8)
     memory = _spare(size) or _aligned(size)
     # Every view of this array keeps it alive, so it dies only with the last of them.
     array = np.frombuffer(memory, np.uint8)

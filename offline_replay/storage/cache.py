@@ -172,12 +172,10 @@ def _neighbours_dictionaries(source: Location, codec: str, row_bytes: int) -> It
     for suffix in range(max(0, int(name[2]) - _NEIGHBOURS), int(name[2])):
         with contextlib.suppress(OSError, CacheError):
             packed = PackedFile(packed_path(source.parent / f"{name[1]}{suffix}{name[3]}"))
-            if (packed.description.codec, packed.description.header.row_bytes) == (
-                codec,
-                row_bytes,
-            ):
-                users.setdefault(packed.description.dictionary[2], []).append(packed)
-    # Of those used equally often, the latest comes first: its play is the most like this one's.
+            theirs = packed.description
+            if theirs.codec == codec and theirs.header.row_bytes == row_bytes:
+                users.setdefault(theirs.dictionary[2], []).append(packed)
+    # Of those used equally often, the one learnt last comes first: its play is the most recent.
     ranked = sorted(users.values(), key=len)[::-1]
     for packed, *_ in ranked[:_DICTIONARIES_TRIED]:
         with contextlib.suppress(CacheError):

@@ -184,10 +184,8 @@ def _patch(file: Array, slot: int, parts: Array, part: int, row_bytes: int) -> b
         end = record + size
     frame = parts[part, _MEMORY]
     for _ in range(index - reached):
-        record, before = (
-            apply_record(record, end, before, frame, row_bytes, file[DICTIONARY]),
-            frame,
-        )
+        record = apply_record(record, end, before, frame, row_bytes, file[DICTIONARY])
+        before = frame
         if record == 0:
             return False
     parts[part, _RECORD], parts[part, _BLOCK_END] = record, end

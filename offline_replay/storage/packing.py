@@ -10,7 +10,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import Array, NpyReader
+from offline_replay.formats.npy import Array, NpyReader, read_header
 from offline_replay.storage import zstd_encoder
 from offline_replay.storage.packed_file import (
     PATCHABLE_ROW_BYTES,
@@ -57,9 +57,7 @@ def write_packed(
 
     Reports the fraction done. `neighbours` gives dictionaries to try, for a codec and row size.
     """
-    stamp, size = source.stamp(), source.size()
-    with NpyReader(source) as reader:
-        row_bytes = reader.header.row_bytes
+    stamp, size, row_bytes = source.stamp(), source.size(), read_header(source).row_bytes
     forms = _forms(row_bytes, size)
     candidates = {codec: neighbours(codec, row_bytes) for codec, _ in forms}  # each gets one try
     furthest = 0.0

@@ -71,10 +71,8 @@ def _decode_block(block: Array, size: int, frames: Array, dictionary: int) -> in
     record, end, before = address_of(block), address_of(block) + size, 0
     for row in range(len(frames)):
         frame = address_of(frames[row])
-        record, before = (
-            apply_record(record, end, before, frame, frames.shape[1], dictionary),
-            frame,
-        )
+        record = apply_record(record, end, before, frame, frames.shape[1], dictionary)
+        before = frame
         if record == 0 or record == end:
             return row + 1 if record else -1
     return -1
@@ -106,11 +104,8 @@ def apply_record(
     if before != frame:
         copy(frame, before, row_bytes)
 
-    words, jump, last = (
-        dictionary + 16 + scenes * row_bytes,
-        (1 << gap_bits) - 1,
-        row_bytes // 8 - 1,
-    )
+    words = dictionary + 16 + scenes * row_bytes
+    jump, last = (1 << gap_bits) - 1, row_bytes // 8 - 1
     place = bit = 0
     for _ in range(tokens):
         token = load64(record + (bit >> 3)) >> (bit & 7)

@@ -13,6 +13,7 @@ from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.patch_encoder import PatchEncoder
 from offline_replay.storage.patches import PatchDictionary, apply_record
 from offline_replay.training.recording import record
+from tests.handmade import flip_bit
 from tests.storage.scenes import arcade, stored
 
 
@@ -216,10 +217,9 @@ def test_a_flipped_bit_in_patches_is_noticed_and_mended(tmp_path):
     index = description.index_offset
     parts = [(12, description.dictionary[0]), (description.dictionary[0], description.blanks[0])]
     for start, stop in [*parts, (index, index + 8 * description.blocks)] * 10:
-        damaged = bytearray(sound)
-        damaged[rng.integers(start, stop)] ^= 1 << rng.integers(8)
         packed.path.unlink()
-        packed.path.write_bytes(damaged)
+        packed.path.write_bytes(sound)
+        flip_bit(packed.path, int(rng.integers(start, stop)), int(rng.integers(8)))
         store = FrameStore([PackedFrames(source, description.header)], np.array([0]))
         with pytest.warns(DatasetWarning, match="is damaged"):
             assert np.array_equal(store.read(np.arange(len(frames))), frames)

@@ -12,6 +12,7 @@ from offline_replay.formats.location import Location
 from offline_replay.storage import cache
 from offline_replay.storage.frame_store import FrameStore
 from offline_replay.storage.pruning import list_cache, prune_cache
+from tests.handmade import flip_bit
 from tests.storage.scenes import arcade, stored
 
 FRAMES = arcade(900)
@@ -49,9 +50,7 @@ def test_an_older_file_beside_a_newer_one_is_pruned(tmp_path, cache_dir, monkeyp
 
 def test_a_damaged_older_file_gives_way_to_the_newest_format(tmp_path, cache_dir, monkeypatch):
     file, path = in_the_cache(1, tmp_path, monkeypatch)
-    content = bytearray(path.read_bytes())
-    content[40] ^= 1
-    path.write_bytes(content)
+    flip_bit(path, 40)
     with pytest.warns(DatasetWarning, match="is damaged"):
         assert np.array_equal(read(file), FRAMES)
     assert [entry.path.name[32:] for entry in list_cache()] == ["-v2.packed"]
