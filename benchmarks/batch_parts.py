@@ -12,7 +12,7 @@ from benchmarks import workbench
 from benchmarks.recordings import saved_by_dopamine
 from benchmarks.sampling import STEPS, STOCK
 from offline_replay import FixedReplayBuffer
-from offline_replay.adapters.dopamine_base import OutOfGraphReplayBuffer
+from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
 
 SIZE = 32
 

@@ -19,9 +19,9 @@ import optax
 
 from benchmarks.workbench import print_table
 from offline_replay import open_dataset
-from offline_replay.training.compiled_steps import train_step
-from offline_replay.training.networks import OfflineNetwork
-from offline_replay.training.objectives import CQL, Batch
+from offline_replay.agents.learner import train_step
+from offline_replay.agents.networks import OfflineNetwork
+from offline_replay.agents.objectives import CQL, Batch
 
 OBJECTIVE, OPTIMIZER = CQL(), optax.adam(5e-5, eps=3.125e-4)
 NETWORK = OfflineNetwork(num_actions=18, heads=OBJECTIVE.heads)

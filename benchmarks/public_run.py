@@ -16,7 +16,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from offline_replay import Dataset
-from offline_replay.progress import progress_bar
+from offline_replay.system.progress import progress_bar
 
 _PADDING = 3
 _GZIP_HEADER, _LAST_BLOCK = b"\x1f\x8b\x08\0\0\0\0\0\x02\xff", b"\x03\0"

@@ -19,7 +19,7 @@ def recorded(work_dir: Path, game: str, steps: int) -> Dataset:
 
 def saved_by_dopamine(work_dir: Path, game: str, steps: int) -> Path:
     """The same play as suffix 0 of a checkpoint that stock Dopamine wrote and gzipped."""
-    from offline_replay.adapters.dopamine_base import OutOfGraphReplayBuffer
+    from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
 
     folder = work_dir / "saved" / str(steps) / game
     if not folder.exists():

@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks import peers, workbench
 from benchmarks.recordings import saved_by_dopamine
 from offline_replay import FixedReplayBuffer, open_dataset
-from offline_replay.adapters.dopamine_base import OutOfGraphReplayBuffer
-from offline_replay.progress import progress_bar
+from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
 from offline_replay.storage.cache import packed_path
+from offline_replay.system.progress import progress_bar
 
 GAMES = ("Asterix", "Breakout", "Enduro", "MsPacman", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 STEPS = 30_000  # 212 MB of raw frames, far more than a processor's caches hold

@@ -4,12 +4,12 @@ It repairs Dopamine, registers our gin names, lets gin include the shipped confi
 `wrapped_memory = @FixedReplayBuffer()` work for every stock agent.
 """
 
-from offline_replay.adapters import compat
+from offline_replay.adapters.dopamine import compat
 
 compat.repair()
 
 with compat.quiet_imports():
-    from offline_replay.adapters import agent_hooks
+    from offline_replay.adapters.dopamine import agent_hooks
     from offline_replay.training import agent, gin_files, runner  # noqa: F401
 
 agent_hooks.install()

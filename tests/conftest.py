@@ -1,7 +1,10 @@
 import os
 
+import gin
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.training.runs import recorded
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -23,3 +26,20 @@ def cache_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("OFFLINE_REPLAY_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _leave_gin_clean():
+    gin.clear_config()
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture
+def breakout(tmp_path_factory):
+    return recorded(tmp_path_factory.getbasetemp(), "Breakout")
+
+
+@pytest.fixture
+def cartpole(tmp_path_factory):
+    return recorded(tmp_path_factory.getbasetemp(), "CartPole-v1")

@@ -51,7 +51,7 @@ ReplayBuffer.batch_size = 8
 def live(framework, base_dir, dies):
     from dopamine.discrete_domains import run_experiment
 
-    from offline_replay.adapters import compat
+    from offline_replay.adapters.dopamine import compat
 
     if framework == "tf":
         compat.repair_tensorflow_agents()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from offline_replay.errors import RowError
-from offline_replay.extras import import_extra
 from offline_replay.sampling.source import BatchSource
+from offline_replay.system.extras import import_extra
 
 
 class TorchDataset:

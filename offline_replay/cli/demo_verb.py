@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.training.demo import run_demo
+    from offline_replay.experiments.demo import run_demo
 
     base_dir = Path(args.base_dir or f"runs/demo-{args.seed}").expanduser()
     run_demo(base_dir, args.seed, args.steps, args.episodes, args.gin_bindings)

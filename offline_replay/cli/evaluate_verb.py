@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.formats.video import check_video_path
+    from offline_replay.system.video import check_video_path
     from offline_replay.training.evaluation import evaluate, load_trained
 
     video = None if args.video is None else check_video_path(args.video)

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.dataset.export import export
-    from offline_replay.formats.publishing import local_folder, require_outside
+    from offline_replay.convert.export import export
+    from offline_replay.formats.writing.publishing import local_folder, require_outside
 
     require_outside(local_folder(args.out_dir), [Path(path).expanduser() for path in args.path])
     dataset = open_selection(args)

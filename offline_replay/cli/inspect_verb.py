@@ -18,7 +18,7 @@ from offline_replay.cli.dataset_flags import (
 )
 
 if TYPE_CHECKING:
-    from offline_replay.dataset.summary import Summary
+    from offline_replay.inspection.summary import Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from offline_replay.dataset.summary import as_json, summarise
+    from offline_replay.inspection.summary import as_json, summarise
 
     found = chosen_checkpoints(args)
     if args.plot:
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     for error in errors:
         print(f"error: {error}", file=sys.stderr)
     if args.plot:
-        from offline_replay.dataset.summary_plot import save_plot
+        from offline_replay.inspection.summary_plot import save_plot
 
         save_plot(summaries, Path(args.plot).expanduser())
         print(f"Wrote {args.plot}", file=sys.stderr)
@@ -74,7 +74,7 @@ def _shapes(summary: Summary) -> str:
 
 
 def _row(summary: Summary, mark_clipped: bool) -> list[str]:
-    from offline_replay.resources import format_bytes
+    from offline_replay.system.resources import format_bytes
 
     if summary.error:
         return [str(summary.suffix), "damaged"]

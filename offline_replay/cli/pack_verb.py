@@ -11,7 +11,7 @@ from offline_replay.cli.columns import aligned, counted
 from offline_replay.cli.dataset_flags import add_dataset_flags, chosen_checkpoints
 
 if TYPE_CHECKING:
-    from offline_replay.dataset.prepacking import Packed
+    from offline_replay.inspection.prepacking import Packed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.cluster import refuse_both, run_on_cluster
-    from offline_replay.dataset.prepacking import pack_checkpoint, sound_ones
-    from offline_replay.resources import cache_folder
-    from offline_replay.storage.all_cores import run_on_all_cores
+    from offline_replay.inspection.prepacking import pack_checkpoint, sound_ones
+    from offline_replay.system.all_cores import run_on_all_cores
+    from offline_replay.system.cluster import refuse_both, run_on_cluster
+    from offline_replay.system.resources import cache_folder
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args, args.skip_bad)
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_sizes(results: Sequence[Packed]) -> None:
-    from offline_replay.resources import cache_folder, format_bytes
+    from offline_replay.system.resources import cache_folder, format_bytes
 
     def sizes(some: Sequence[Packed]) -> list[str]:
         totals = (

@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.dataset.playback import choose_episode, write_episode
-    from offline_replay.formats.video import check_video_path
-    from offline_replay.sampling.queries import open_dataset
+    from offline_replay.inspection.playback import choose_episode, write_episode
+    from offline_replay.sampling.dataset import open_dataset
+    from offline_replay.system.video import check_video_path
 
     output = check_video_path(args.output)
     dataset = open_dataset(

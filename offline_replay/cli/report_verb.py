@@ -16,13 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.training.report import build_report
-    from offline_replay.training.report_text import as_json, as_markdown
+    from offline_replay.experiments.report import build_report
+    from offline_replay.experiments.report_text import as_json, as_markdown
 
     report = build_report(args.runs, args.seed)
     print(as_json(report) if args.json else as_markdown(report), flush=True)
     if not args.no_curves:
-        from offline_replay.training.report_curves import save_curves
+        from offline_replay.experiments.report_curves import save_curves
 
         save_curves(report, args.curves)
         print(f"Wrote {args.curves}", file=sys.stderr)

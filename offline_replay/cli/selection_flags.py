@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from offline_replay.cli.dataset_flags import add_dataset_flags
 
 if TYPE_CHECKING:
-    from offline_replay.sampling.queries import Dataset
+    from offline_replay.sampling.dataset import Dataset
 
 
 def add_selection_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_selection_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def open_selection(args: argparse.Namespace) -> Dataset:
-    from offline_replay.sampling.queries import open_dataset
+    from offline_replay.sampling.dataset import open_dataset
 
     dataset = open_dataset(
         args.path, games=args.games, runs=args.runs, suffixes=args.suffixes, skip_bad=args.skip_bad

@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from offline_replay.training.sweep import report_sweep, run_sweep
-    from offline_replay.training.sweep_job import Status
-    from offline_replay.training.sweep_plan import plan_sweep
+    from offline_replay.experiments.sweep import report_sweep, run_sweep
+    from offline_replay.experiments.sweep_job import Status
+    from offline_replay.experiments.sweep_plan import plan_sweep
 
     jobs = plan_sweep(
         args.base_dir,

@@ -16,10 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from offline_replay.cluster import refuse_both, run_on_cluster
-    from offline_replay.dataset.verifying import all_problems, verify_checkpoint
-    from offline_replay.resources import cache_folder
-    from offline_replay.storage.all_cores import run_on_all_cores
+    from offline_replay.inspection.verifying import all_problems, verify_checkpoint
+    from offline_replay.system.all_cores import run_on_all_cores
+    from offline_replay.system.cluster import refuse_both, run_on_cluster
+    from offline_replay.system.resources import cache_folder
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args)

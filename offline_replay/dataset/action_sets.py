@@ -10,7 +10,7 @@ from offline_replay.dataset.checkpoint import Checkpoint
 from offline_replay.dataset.episode import Episode
 from offline_replay.errors import DatasetError
 from offline_replay.formats.games import FULL_ACTION_NAMES, find_game, minimal_actions
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 class ActionSet:

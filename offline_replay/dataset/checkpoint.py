@@ -15,8 +15,8 @@ from offline_replay.formats.games import find_game
 from offline_replay.formats.layouts import CheckpointFiles, Layout
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import Array
 from offline_replay.storage.frames import Frames, open_frames
+from offline_replay.system.arrays import Array
 
 Schema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.errors import RowError, UsageError
-from offline_replay.formats.npy import Array, read_array
-from offline_replay.resources import require_memory
+from offline_replay.formats.npy import read_array
+from offline_replay.system.arrays import Array
+from offline_replay.system.resources import require_memory
 
 _ARRAY_METHODS = frozenset(
     ("all", "any", "astype", "copy", "max", "mean", "min", "nonzero", "sum", "tolist")

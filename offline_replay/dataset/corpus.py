@@ -12,7 +12,7 @@ import numpy as np
 from offline_replay.dataset.checkpoint import Checkpoint, Schema
 from offline_replay.dataset.episode_table import EpisodeTable, concatenate
 from offline_replay.errors import DatasetError, warn
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 if TYPE_CHECKING:
     from offline_replay.storage.frame_store import FrameStore

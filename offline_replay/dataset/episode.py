@@ -12,7 +12,7 @@ from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import RowError, require_discount
 from offline_replay.formats.layouts import CORE_COLUMNS
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 class Episode:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True)

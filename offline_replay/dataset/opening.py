@@ -15,10 +15,10 @@ from offline_replay.formats.file_choice import format_suffixes
 from offline_replay.formats.layouts import CheckpointFiles
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import NpyReader, read_array
-from offline_replay.progress import progress_bar
-from offline_replay.resources import require_memory
 from offline_replay.storage.cache import pack_all
 from offline_replay.storage.frames import check_storage
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import require_memory
 
 _SAMPLE = 20  # checkpoints from which the memory that the rest need is estimated
 

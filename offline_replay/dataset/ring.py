@@ -11,7 +11,8 @@ import numpy as np
 from offline_replay.errors import DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_add_count
 from offline_replay.formats.layouts import Layout
-from offline_replay.formats.npy import Array, read_array
+from offline_replay.formats.npy import read_array
+from offline_replay.system.arrays import Array
 
 _CONVINCING_ROWS = 64  # this many equal actions in a row are no coincidence
 

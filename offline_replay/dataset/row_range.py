@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable, concatenate
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 def cut_to_slots(corpus: Corpus, table: EpisodeTable, first: int, stop: int) -> EpisodeTable:

@@ -18,7 +18,7 @@ from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.dataset.row_range import cut_to_slots
 from offline_replay.errors import UsageError, require_positive
 from offline_replay.formats.file_choice import Names, choose, format_suffixes
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 _Self = TypeVar("_Self", bound="Selection")
 

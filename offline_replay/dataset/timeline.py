@@ -13,9 +13,10 @@ from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_add_count
 from offline_replay.formats.layouts import Layout
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import Array, read_array
-from offline_replay.resources import require_memory
+from offline_replay.formats.npy import read_array
 from offline_replay.storage.frames import Frames, PackedFrames
+from offline_replay.system.arrays import Array
+from offline_replay.system.resources import require_memory
 
 _USUAL_PADDING = 3  # Atari's stack of four
 _LONGEST_GUESSED_PADDING = 15

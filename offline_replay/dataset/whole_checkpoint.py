@@ -17,8 +17,9 @@ from offline_replay.formats.layouts import (
     missing_file,
 )
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import Array, NpyReader
+from offline_replay.formats.npy import NpyReader
 from offline_replay.storage.frames import USE_PACKED, MemoryFrames
+from offline_replay.system.arrays import Array
 
 _ENDS = "episode_end_indices"
 

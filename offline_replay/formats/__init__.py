@@ -1,1 +1,1 @@
-"""Files in and out, one module a format."""
+"""Finding and reading checkpoint files; the games."""

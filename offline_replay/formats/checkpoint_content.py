@@ -14,7 +14,8 @@ from offline_replay.formats.discovery import read_metadata
 from offline_replay.formats.index_set import MAX_INDICES, read_index_set
 from offline_replay.formats.layouts import CORE_COLUMNS, CheckpointFiles
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import Array, Header, read_array, read_header, read_small_array
+from offline_replay.formats.npy import Header, read_array, read_header, read_small_array
+from offline_replay.system.arrays import Array
 
 ONE_SOURCE = "Copy all files of this suffix again from one source"
 

@@ -15,7 +15,7 @@ from offline_replay.formats.games import find_game, name_key
 from offline_replay.formats.layouts import CheckpointFiles, group_files, suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import MAX_BYTES, Metadata, parse_metadata
-from offline_replay.resources import require_memory
+from offline_replay.system.resources import require_memory
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]

@@ -13,7 +13,7 @@ from typing import Any
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import read_whole
 from offline_replay.formats.location import Location
-from offline_replay.resources import require_memory
+from offline_replay.system.resources import require_memory
 
 MAX_BYTES = 64 << 20
 MAX_INDICES = 1_000_000

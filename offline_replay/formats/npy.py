@@ -16,10 +16,9 @@ import numpy as np
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import ByteStream
 from offline_replay.formats.location import Location
-from offline_replay.progress import progress_bar
-from offline_replay.resources import require_memory
-
-Array = np.ndarray[Any, Any]
+from offline_replay.system.arrays import Array
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import require_memory
 
 MAX_ROWS = 100_000_000
 MAX_ROW_BYTES = 16 << 20

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import UsageError, require_positive
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.permutation import permute
 from offline_replay.sampling.prefetch import Prefetcher
 from offline_replay.sampling.steps import Steps
+from offline_replay.system.arrays import Array
 
 POSITION_FORMAT, POSITION_VERSION = "offline_replay.position", 1
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import compiled
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled
 
 _ROUNDS = 6
 

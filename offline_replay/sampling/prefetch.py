@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from offline_replay.errors import UsageError
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 class Prefetcher:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import UsageError, require_positive
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.sum_tree import SumTree
 from offline_replay.sampling.transitions import Transitions
+from offline_replay.system.arrays import Array
 
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -7,10 +7,10 @@ import numpy as np
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import require_discount, require_positive
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.source import BatchSource, Options
 from offline_replay.sampling.steps import LENGTH, index_of
-from offline_replay.storage.compiled import compiled
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled
 
 # Returns-to-go are kept for every 64th row only, and worked out from there for each window.
 _SPACING = 64

@@ -14,10 +14,10 @@ from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import DatasetError, RowError, UsageError, require_positive
 from offline_replay.formats.games import FULL_ACTION_NAMES, find_game
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.epochs import BatchIterator, EpochPlan, GameRanks
 from offline_replay.sampling.records import Record, make_record
 from offline_replay.sampling.steps import Steps
+from offline_replay.system.arrays import Array
 
 
 @dataclasses.dataclass(frozen=True)

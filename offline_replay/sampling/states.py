@@ -7,8 +7,8 @@ import numpy as np
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import require_positive
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.source import BatchSource, Options
+from offline_replay.system.arrays import Array
 
 
 class States(BatchSource):

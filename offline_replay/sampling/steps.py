@@ -6,8 +6,8 @@ import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import compiled
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled
 
 # Columns of Steps.spans: one row an episode.
 BASE, ROWS, FIRST_SLOT, LENGTH = range(4)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import compiled
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled
 
 # Wide, so that 50 million leaves are seven levels deep and the sums add half a byte a leaf.
 _FAN_OUT = 16

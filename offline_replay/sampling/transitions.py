@@ -11,10 +11,10 @@ from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import RowError, require_discount, require_positive
 from offline_replay.formats.layouts import CORE_COLUMNS
-from offline_replay.formats.npy import Array
 from offline_replay.sampling.source import BatchSource, Options, as_integers
 from offline_replay.sampling.steps import LENGTH, index_of
-from offline_replay.storage.compiled import compiled
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled
 
 FIELDS = (
     *("state", "action", "reward", "next_state"),

@@ -1,1 +1,1 @@
-"""Frames by row number, in memory or packed on disk."""
+"""Frames by row number, in memory or packed on disk; the cache."""

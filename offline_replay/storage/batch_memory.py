@@ -12,7 +12,7 @@ import weakref
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 _RECYCLED_SIZES = range(1 << 20, 128 << 20)
 _CACHE_LINE = 64

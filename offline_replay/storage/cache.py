@@ -16,11 +16,11 @@ import filelock
 
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.location import Location
-from offline_replay.progress import progress_bar
-from offline_replay.resources import cache_folder
-from offline_replay.storage.all_cores import OnProgress, run_on_all_cores
 from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
 from offline_replay.storage.packing import write_packed
+from offline_replay.system.all_cores import OnProgress, run_on_all_cores
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import cache_folder
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
 _NEIGHBOURS, _DICTIONARIES_TRIED = 64, 8

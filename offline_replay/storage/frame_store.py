@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import CacheError, RowError
-from offline_replay.formats.npy import Array
-from offline_replay.progress import progress_bar
-from offline_replay.resources import require_memory
 from offline_replay.storage import cache, gather
 from offline_replay.storage.batch_memory import allocate
 from offline_replay.storage.frames import USE_PACKED, Frames, MemoryFrames, PackedFrames, Placement
 from offline_replay.storage.packed_file import REPACK, PackedFile
 from offline_replay.storage.stacking import should_stream
 from offline_replay.storage.zstd_library import DECOMPRESS, Workspace
+from offline_replay.system.arrays import Array
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import require_memory
 
 _WORKSPACE = Workspace()
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from offline_replay.errors import CacheError, DatasetError, UsageError
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import Array, Header, NpyReader
-from offline_replay.resources import require_memory
+from offline_replay.formats.npy import Header, NpyReader
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PATCHES, PackedFile
 from offline_replay.storage.packing import find_blanks
+from offline_replay.system.arrays import Array
+from offline_replay.system.resources import require_memory
 
 USE_PACKED = 'Use the packed store, which needs almost none: data_dir=... with storage="packed"'
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numba import carray
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import (
+from offline_replay.storage.packed_file import SEED_PERIOD
+from offline_replay.storage.patches import apply_record
+from offline_replay.storage.stacking import finish_streaming, write_stack
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import (
     address_of,
     call,
     compiled,
@@ -15,9 +18,6 @@ from offline_replay.storage.compiled import (
     pointer,
     prefetch,
 )
-from offline_replay.storage.packed_file import SEED_PERIOD
-from offline_replay.storage.patches import apply_record
-from offline_replay.storage.stacking import finish_streaming, write_stack
 
 # The table has one row a file. BASE is the index of the file's slot 0, and slots FIRST to
 # STOP - 1 are at hand. BLOCK_ROWS is 0 for raw frames, where ADDRESS is that of slot FIRST.

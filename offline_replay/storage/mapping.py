@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 
 def map_file(file: BinaryIO, size: int) -> Array:

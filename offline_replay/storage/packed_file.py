@@ -32,8 +32,9 @@ import zstandard
 from zlib_ng import zlib_ng
 
 from offline_replay.errors import CacheError
-from offline_replay.formats.npy import MAX_ROW_BYTES, PLAIN_NUMBER, Array, Header
+from offline_replay.formats.npy import MAX_ROW_BYTES, PLAIN_NUMBER, Header
 from offline_replay.storage.mapping import map_file
+from offline_replay.system.arrays import Array
 
 VERSION, READABLE_VERSIONS = 2, (2, 1)
 _PREAMBLES = {v: b"OFFRPACK" + struct.pack("<I", v) for v in READABLE_VERSIONS}

@@ -10,7 +10,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import Array, NpyReader, read_header
+from offline_replay.formats.npy import NpyReader, read_header
 from offline_replay.storage import zstd_encoder
 from offline_replay.storage.packed_file import (
     PATCHABLE_ROW_BYTES,
@@ -21,6 +21,7 @@ from offline_replay.storage.packed_file import (
     checksum_seed,
     write_section,
 )
+from offline_replay.system.arrays import Array
 
 SIZE_LIMIT = 1.25  # times the source file
 

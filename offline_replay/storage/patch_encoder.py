@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import address_of, compiled, store8, store16, store32, store64
 from offline_replay.storage.patches import (
     LITERAL_BYTES,
     LONG_COUNT,
@@ -19,6 +17,8 @@ from offline_replay.storage.patches import (
     NAMES_SCENE,
     split_dictionary,
 )
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import address_of, compiled, store8, store16, store32, store64
 
 _MAX_WORDS, _MAX_SCENES = 1 << 17, 64
 _WORDS_A_SIGHTING = 1 << 14

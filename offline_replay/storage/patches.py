@@ -19,8 +19,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import (
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import (
     address_of,
     compiled,
     copy,

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
-from offline_replay.formats.npy import Array
-from offline_replay.storage.compiled import compiled, copy, pointer
+from offline_replay.system.arrays import Array
+from offline_replay.system.compiled import compiled, copy, pointer
 
 # An ordinary store first reads the line that it will overwrite. A *streaming* store goes
 # straight to memory, which more than halves the time for a batch too large for the caches.

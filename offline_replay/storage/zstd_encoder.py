@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import zstandard
 
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 MAX_BYTES = 250_000
 _SAMPLE_BYTES = 16 << 20

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from zstandard import backend_cffi
 
-from offline_replay.formats.npy import Array
+from offline_replay.system.arrays import Array
 
 _ffi: Any = vars(backend_cffi)["ffi"]
 _lib: Any = vars(backend_cffi)["lib"]

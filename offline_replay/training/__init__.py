@@ -1,1 +1,1 @@
-"""Agents, losses, the runner, evaluation and recording."""
+"""One run: the runner, gin, checkpoints, results, and the Dopamine shell round the learner."""

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from offline_replay.adapters import compat
+from offline_replay.adapters.dopamine import compat
+from offline_replay.agents.learner import Weights, best_action, train_step
+from offline_replay.agents.networks import OfflineNetwork
+from offline_replay.agents.objectives import DQN, Batch, Objective
 from offline_replay.errors import DatasetError, UsageError
-from offline_replay.training.compiled_steps import Weights, best_action, train_step
-from offline_replay.training.networks import OfflineNetwork
-from offline_replay.training.objectives import DQN, Batch, Objective
 
 compat.repair()
 
@@ -24,7 +24,9 @@ from dopamine.jax.agents.dqn import dqn_agent  # noqa: E402
 _UPDATES_IN_FLIGHT = 2
 
 
-@gin.configurable(denylist=["num_actions", "summary_writer"])
+@gin.configurable(
+    module="offline_replay.training.agent", denylist=["num_actions", "summary_writer"]
+)
 class OfflineAgent(dqn_agent.JaxDQNAgent):
     """Minimises an Objective on fixed data. Its other settings are bound on JaxDQNAgent."""
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import gin
 
-from offline_replay.adapters import compat
+from offline_replay.adapters.dopamine import compat
 from offline_replay.errors import UsageError
-from offline_replay.training import environments
-from offline_replay.training.environments import Environment, Task
+from offline_replay.play import environments
+from offline_replay.play.environments import Environment, Task
 
 compat.repair()
 

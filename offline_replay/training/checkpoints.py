@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import DatasetError, MissingFileError
-from offline_replay.training.environments import Task
+from offline_replay.play.environments import Task
 from offline_replay.training.files import flush_to_disk, read_versioned_json
 from offline_replay.training.results import Iteration, parse_iteration
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from offline_replay.errors import UsageError, require_positive
 from offline_replay.formats import games
-from offline_replay.formats.video import video_writer
-from offline_replay.training import checkpoints, environments
-from offline_replay.training.environments import Environment, Task
+from offline_replay.play import environments
+from offline_replay.play.environments import Environment, Task
+from offline_replay.play.playing import require_play_settings, score_games
+from offline_replay.system.video import video_writer
+from offline_replay.training import checkpoints
 from offline_replay.training.gin_files import load_gin, plain_errors
-from offline_replay.training.playing import require_play_settings, score_games
 
 _STEPS_A_SECOND = 15  # an Atari game's own speed
 
@@ -44,8 +45,8 @@ def load_trained(
     setup = checkpoint.setup
 
     import offline_replay.stock  # noqa: F401
-    from offline_replay.adapters.agent_hooks import build_offline
-    from offline_replay.adapters.wrapped_buffer import Offline
+    from offline_replay.adapters.dopamine.agent_hooks import build_offline
+    from offline_replay.adapters.dopamine.wrapped_buffer import Offline
     from offline_replay.training.building import bound, create_agent, create_environment
 
     gin.clear_config()

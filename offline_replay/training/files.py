@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from offline_replay.errors import DatasetError
-from offline_replay.formats.publishing import holding, write_durably
+from offline_replay.formats.writing.publishing import holding, write_durably
 
 LOCK_NAME = ".train.lock"  # held by the process that trains in a folder
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import DatasetError, UsageError, require_positive
-from offline_replay.formats import games, publishing
-from offline_replay.formats.writer import ReplayWriter
-from offline_replay.progress import progress_bar
-from offline_replay.training import environments
-from offline_replay.training.environments import Environment, Task
-from offline_replay.training.playing import Player, play_game, require_play_settings
+from offline_replay.formats import games
+from offline_replay.formats.writing import publishing
+from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.play import environments
+from offline_replay.play.environments import Environment, Task
+from offline_replay.play.playing import Player, play_game, require_play_settings
+from offline_replay.system.progress import progress_bar
 
 POLICIES = ("random", "scripted")
 _DEFAULT_EPSILON = {"random": 1.0, "scripted": 0.1, "checkpoint": 0.01}

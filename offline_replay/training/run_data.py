@@ -15,9 +15,9 @@ from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.formats import games
 from offline_replay.formats.discovery import Paths, find_checkpoints, read_metadata
 from offline_replay.formats.layouts import CheckpointFiles, Layout
-from offline_replay.sampling.queries import Dataset, open_dataset
-from offline_replay.training.environments import Environment, Task, action_count
-from offline_replay.training.legacy_roms import LEGACY_ROM_MD5
+from offline_replay.play.environments import Environment, Task, action_count
+from offline_replay.play.legacy_roms import LEGACY_ROM_MD5
+from offline_replay.sampling.dataset import Dataset, open_dataset
 
 NAME_THE_GAME = "Pass --game, or bind atari_lib.create_atari_environment.game_name"
 

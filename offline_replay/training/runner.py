@@ -13,20 +13,21 @@ from typing import Any
 import filelock
 import gin
 
-from offline_replay.adapters import compat
-from offline_replay.adapters.agent_hooks import build_offline, memory_of
-from offline_replay.adapters.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.adapters.wrapped_buffer import Offline
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.agent_hooks import build_offline, memory_of
+from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.wrapped_buffer import Offline
 from offline_replay.errors import DatasetError, UsageError, require_positive, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
-from offline_replay.progress import progress_bar
-from offline_replay.sampling.queries import Dataset
-from offline_replay.training import checkpoints, environments, run_data
+from offline_replay.play import environments
+from offline_replay.play.playing import require_play_settings, score_games
+from offline_replay.sampling.dataset import Dataset
+from offline_replay.system.progress import progress_bar
+from offline_replay.training import checkpoints, run_data
 from offline_replay.training.building import bound, create_agent, create_environment, describe
 from offline_replay.training.files import LOCK_NAME, write_atomically
 from offline_replay.training.gin_files import bound_config, operative_config
-from offline_replay.training.playing import require_play_settings, score_games
 from offline_replay.training.results import Iteration, Results, write_results
 from offline_replay.training.resuming import require_same_run
 from offline_replay.training.summaries import write_scalars

@@ -3,11 +3,11 @@ import pytest
 from ale_py import roms
 
 from offline_replay import open_dataset, record
-from offline_replay.adapters.dopamine_base import OutOfGraphReplayBuffer
+from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
 from offline_replay.cli.main import main
 from offline_replay.errors import OfflineReplayError
-from offline_replay.training import environments
-from offline_replay.training.environments import Task
+from offline_replay.play import environments
+from offline_replay.play.environments import Task
 
 
 def test_the_log_is_what_dopamines_environment_gives_and_stock_dopamine_loads_it(tmp_path):

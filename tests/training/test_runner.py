@@ -10,8 +10,8 @@ from ale_py import roms
 from offline_replay import FixedReplayRunner, ReplayWriter, open_dataset, record, train
 from offline_replay.cli.main import main
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
+from offline_replay.play.environments import Task
 from offline_replay.training import run_data
-from offline_replay.training.environments import Task
 from offline_replay.training.gin_files import SHIPPED, load_gin
 from offline_replay.training.results import read_results
 from tests.training.runs import (

@@ -1,0 +1,37 @@
+"""Turns a buffer's arguments, batch_rl's among them, into the dataset that it samples."""
+
+from __future__ import annotations
+
+from offline_replay.errors import UsageError
+from offline_replay.formats.discovery import Paths, find_checkpoints
+from offline_replay.formats.file_choice import Names
+from offline_replay.sampling.dataset import Dataset, open_dataset
+
+
+def open_files(
+    data_dir: Paths | Dataset,
+    suffixes: Names,
+    one_suffix: int | str | None,
+    first_suffix: int | None,
+    stop_suffix: int | None,
+    storage: str,
+    skip_bad: bool,
+) -> Dataset:
+    is_range = first_suffix is not None or stop_suffix is not None
+    if (suffixes is not None) + (one_suffix is not None) + is_range > 1:
+        raise UsageError(
+            "Give only one of suffixes, replay_suffix, and replay_file_start_index with "
+            "replay_file_end_index."
+        )
+    if is_range:
+        found = (
+            data_dir.checkpoints if isinstance(data_dir, Dataset) else find_checkpoints(data_dir)
+        )
+        stop = max(files.suffix for files in found) + 1 if stop_suffix is None else stop_suffix
+        wanted = range(first_suffix or 0, stop)
+        suffixes = [files.suffix for files in found if files.suffix in wanted] or wanted
+    elif one_suffix is not None:
+        suffixes = one_suffix
+    if isinstance(data_dir, Dataset):
+        return data_dir if suffixes is None else data_dir.select(suffixes=suffixes)
+    return open_dataset(data_dir, suffixes=suffixes, storage=storage, skip_bad=skip_bad)

@@ -1,0 +1,323 @@
+"""Logged data behind the interface of Dopamine's `OutOfGraphReplayBuffer`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+from offline_replay.adapters.dopamine import gin_selections, sampler_state
+from offline_replay.adapters.dopamine.base import (
+    OutOfGraphReplayBuffer,
+    circular_replay_buffer,
+    not_found,
+)
+from offline_replay.adapters.dopamine.buffer_data import open_files
+from offline_replay.adapters.dopamine.buffer_store import Store, settle_signature
+from offline_replay.dataset.column_view import ColumnView
+from offline_replay.dataset.corpus import Corpus
+from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
+from offline_replay.formats.discovery import Paths
+from offline_replay.formats.file_choice import Names
+from offline_replay.formats.layouts import suffix_of
+from offline_replay.formats.location import Location
+from offline_replay.sampling.dataset import Dataset
+from offline_replay.sampling.prefetch import Prefetcher
+from offline_replay.sampling.transitions import Transitions
+from offline_replay.storage.frames import check_storage
+from offline_replay.system.arrays import Array
+
+_UNLIMITED = 1 << 62
+
+
+@gin.configurable(module="offline_replay")
+class FixedReplayBuffer(OutOfGraphReplayBuffer):
+    """A replay buffer that takes no new data.
+
+    It samples all of `data_dir` uniformly or, without one, the checkpoint given to `load`.
+    Dopamine's arguments default to `OutOfGraphReplayBuffer`'s gin bindings, then to what the
+    files hold. A shape that is given must match the files; a dtype that is given is cast to.
+    """
+
+    def __init__(
+        self,
+        observation_shape: tuple[int, ...] | None = None,
+        stack_size: int | None = None,
+        replay_capacity: int | None = None,
+        batch_size: int | None = None,
+        update_horizon: int | None = None,
+        gamma: float | None = None,
+        max_sample_attempts: int | None = None,
+        extra_storage_types: Sequence[Any] | None = None,
+        observation_dtype: Any = None,
+        terminal_dtype: Any = None,
+        action_shape: tuple[int, ...] | None = None,
+        action_dtype: Any = None,
+        reward_shape: tuple[int, ...] | None = None,
+        reward_dtype: Any = None,
+        checkpoint_duration: int | None = None,
+        keep_every: int | None = None,
+        *,
+        data_dir: Paths | Dataset | None = None,
+        suffixes: Names = None,
+        selection: gin_selections.Selector | Sequence[gin_selections.Selector] | None = None,
+        storage: str = "packed",
+        seed: int | None = None,
+        prefetch: int = 0,
+        threads: int = 1,
+        skip_bad: bool = False,
+        replay_suffix: int | str | None = None,
+        replay_file_start_index: int | None = None,
+        replay_file_end_index: int | None = None,
+        replay_transitions_start_index: int = 0,
+    ) -> None:
+        if isinstance(observation_shape, str | os.PathLike):
+            raise UsageError("The first argument is observation_shape. Pass the path as data_dir=.")
+        given = {
+            "observation_shape": observation_shape, "stack_size": stack_size,
+            "replay_capacity": replay_capacity, "batch_size": batch_size,
+            "update_horizon": update_horizon, "gamma": gamma,
+            "max_sample_attempts": max_sample_attempts, "extra_storage_types": extra_storage_types,
+            "observation_dtype": observation_dtype, "terminal_dtype": terminal_dtype,
+            "action_shape": action_shape, "action_dtype": action_dtype,
+            "reward_shape": reward_shape, "reward_dtype": reward_dtype,
+            "checkpoint_duration": checkpoint_duration, "keep_every": keep_every,
+        }  # fmt: skip
+        layers = (*gin.get_bindings(OutOfGraphReplayBuffer).items(), *given.items())
+        self._asked = {name: value for name, value in layers if value is not None}
+        required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
+        shape = tuple(self._asked.get("observation_shape", (84, 84)))
+        super().__init__(**required | {"observation_shape": shape})
+        self._seed, self._prefetch, self._threads = seed, prefetch, threads
+        self._selection = selection
+        self._dataset: Dataset | None = None
+        self._selected: Dataset | None = None  # all that is used of data_dir
+        self._only_suffix: str | None = None
+        self._loaded_from: list[str] | None = None
+        self._transitions: Transitions | None = None
+        self._seconds_sampling = 0.0
+        self._warned_about_add = False
+        check_storage(storage)
+        choice = (suffixes, replay_suffix, replay_file_start_index, replay_file_end_index)
+        row_range = (replay_transitions_start_index, self._asked.get("replay_capacity"))
+        if data_dir is not None:
+            files = open_files(data_dir, *choice, storage, skip_bad)
+            files = files if row_range == (0, None) else files.rows(*row_range)
+            self._selected = gin_selections.apply(files, selection)
+            self._use_files(self._selected, None)
+        elif any(part is not None for part in choice) or replay_transitions_start_index:
+            raise UsageError("Suffixes and rows are chosen from data_dir, so give data_dir too.")
+
+    @property
+    def dataset(self) -> Dataset:
+        """The data being sampled, for direct queries."""
+        if self._dataset is None:
+            raise UsageError("The buffer is empty. Give it data_dir, or call load(folder, suffix).")
+        return self._dataset
+
+    @property
+    def seconds_sampling(self) -> float:
+        """How long callers have waited for batches, in all."""
+        return self._seconds_sampling
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        if not self._warned_about_add:
+            self._warned_about_add = True
+            warn(f"{type(self).__name__} is fixed, so add() does nothing.")
+
+    def is_valid_transition(self, index: int) -> bool:
+        return self._dataset is not None and bool(self._source().is_valid(index)[0])
+
+    def get_observation_stack(self, index: int) -> Array:
+        return self._source()._state(index).astype(self._observation_dtype, copy=False)
+
+    def get_terminal_stack(self, index: int) -> Array:
+        rows = self._source()._state_rows(index).reshape(-1)
+        terminals: Array = np.where(rows >= 0, self._store["terminal"][np.maximum(rows, 0)], 0)
+        return terminals.astype(self._terminal_dtype)
+
+    def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
+        """Raw rows, wrapping round within the file that holds the last of them."""
+        corpus = self.dataset._corpus
+        (file,), _ = corpus.locate(np.array([end_index - 1]))
+        base = corpus.bases[file]
+        return array[base + (np.arange(start_index, end_index) - base) % corpus.rows[file]]
+
+    def sample_index_batch(self, batch_size: int) -> list[int]:
+        indices: list[int] = self._source()._indices(self._draw_now(batch_size)).tolist()
+        return indices
+
+    def sample_transition_batch(
+        self, batch_size: int | None = None, indices: Any = None
+    ) -> tuple[Array, ...]:
+        started, source = time.perf_counter(), self._source()
+        if (
+            indices is None
+            and type(self).sample_index_batch is not FixedReplayBuffer.sample_index_batch
+        ):
+            indices = self.sample_index_batch(batch_size or self._batch_size)  # a subclass's
+        if indices is not None:
+            if batch_size not in (None, len(indices)):
+                raise UsageError(f"batch_size is {batch_size}, but {len(indices)} indices came.")
+            batch = self._build(source._ranks(indices))
+        elif batch_size in (None, self._batch_size):
+            batch = self._batches.next()
+        else:
+            batch = self._build(self._draw_now(batch_size))
+        self._seconds_sampling += time.perf_counter() - started
+        return batch
+
+    def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
+        elements: list[Any] = super().get_transition_elements(batch_size)
+        if self._dataset is not None:
+            elements[7] = elements[7]._replace(type=self._dataset._corpus.index_dtype)
+        return elements
+
+    def save(self, checkpoint_dir: str | os.PathLike[str], iteration_number: int) -> None:
+        """Writes where sampling stands, and none of the data."""
+        folder = Location.parse(checkpoint_dir)
+        if not folder.is_local:
+            raise DatasetError(folder, "the sampler's state is saved locally", "Use a local folder")
+        if not os.path.isdir(folder.path):
+            return  # as Dopamine does
+        if any(suffix_of(name) is not None or name == "replay_logs" for name in folder.list()):
+            cause = "it holds replay logs, and nothing is ever written among those"
+            raise DatasetError(folder, cause, "Save the agent's checkpoints in another folder")
+        self._source()
+        state = {
+            "data": self._fingerprint(),
+            "loaded_from": self._loaded_from,
+            "only_suffix": self._only_suffix,
+        }
+        path = sampler_state.state_path(folder.path, iteration_number)
+        sampler_state.write_state(path, state | self._batches.state())
+        stale = int(iteration_number) - self._checkpoint_duration
+        sampler_state.remove_stale_states(folder.path, stale, self._keep_every)
+
+    def load(self, checkpoint_dir: str | os.PathLike[str], suffix: int | str) -> None:
+        """Restores what `save` wrote there or, without `data_dir`, reads a Dopamine checkpoint."""
+        folder = Location.parse(checkpoint_dir)
+        path = sampler_state.state_path(folder.path, suffix)
+        if folder.is_local and path.exists():
+            state = sampler_state.read_state(path)
+            if self._dataset is None and state["loaded_from"]:
+                self.load(*state["loaded_from"])
+            if state["data"] != self._fingerprint():
+                remedy = "Resume with the same data and selection, or start in a new folder"
+                raise DatasetError(path, "it was saved while sampling other data", remedy)
+            if state["only_suffix"] is None:
+                self.reload_buffer()
+            else:
+                self.load_single_buffer(state["only_suffix"])
+            self._source()
+            self._batches.rewind()
+            self._set_state(state)
+        elif self._selected is not None:
+            raise not_found(f"Missing file: {path}. A buffer with data_dir loads no other data.")
+        else:
+            self._load_checkpoint(folder, suffix)
+
+    def load_single_buffer(self, suffix: int | str) -> None:
+        """From batch_rl: samples only this suffix of `data_dir`, until `reload_buffer`."""
+        if self._selected is None:
+            raise UsageError("load_single_buffer needs data_dir. Use load(folder, suffix).")
+        self._use_files(self._selected.select(suffixes=suffix), str(suffix))
+
+    def reload_buffer(self, num_buffers: int | None = None) -> None:
+        """From batch_rl, where it swaps files in. Here all of them are always at hand."""
+        if self._selected is not None and self._only_suffix is not None:
+            self._use_files(self._selected, None)
+
+    reload_data = reload_buffer
+
+    def _create_storage(self) -> None:
+        signature = self.get_storage_signature()
+        self._store: dict[str, Any] = {e.name: np.empty((0, *e.shape), e.type) for e in signature}
+
+    def _fingerprint(self) -> str:
+        return (self.dataset if self._selected is None else self._selected).fingerprint()
+
+    def _load_checkpoint(self, folder: Location, suffix: int | str) -> None:
+        extras = [element.name for element in self._asked.get("extra_storage_types", ())]
+        try:
+            checkpoint, arrays, episode_ends = read_whole_checkpoint(folder, suffix, extras)
+        except MissingFileError as error:
+            raise not_found(f"Missing file: {error}") from None
+        self._use(gin_selections.apply(Dataset(Corpus([checkpoint])), self._selection))
+        self._store, self.episode_end_indices = Store(arrays), episode_ends
+        self._loaded_from = [str(folder), str(suffix)]
+
+    def _use_files(self, dataset: Dataset, only_suffix: str | None) -> None:
+        self._use(dataset)
+        self._only_suffix, corpus = only_suffix, dataset._corpus
+        self._store = Store({name: ColumnView(corpus, name) for name in corpus.schema})
+        self.episode_end_indices = set(corpus.episode_end_indices().tolist())
+        self._source()  # so that packing, and any error, comes now
+
+    def _use(self, dataset: Dataset) -> None:
+        signature = settle_signature(dataset._corpus, self._asked)
+        if self._transitions is not None:  # carry the generator on
+            self._batches.rewind()
+            self._seed = int(self._transitions._rng.integers(_UNLIMITED))
+        self._dataset, self._transitions = dataset, None
+        for name, shape, dtype in signature[:4]:
+            setattr(self, f"_{name}_shape", shape)
+            setattr(self, f"_{name}_dtype", dtype)
+        self._state_shape = (*signature[0].shape, self._stack_size)
+        self._extra_storage_types = signature[4:]
+        ring, *others = (checkpoint.ring for checkpoint in dataset.checkpoints)
+        self._replay_capacity = ring.rows + sum(other.rows for other in others)
+        if others:  # there is no one cursor
+            self.add_count = np.array(ring.filled + sum(other.filled for other in others))
+            self.invalid_range = np.zeros(0, np.int64)
+        else:
+            self.add_count = np.array(ring.add_count)
+            self.invalid_range = circular_replay_buffer.invalid_range(
+                self.cursor(), ring.rows, self._stack_size, self._update_horizon
+            )
+
+    def _source(self) -> Transitions:
+        if self._transitions is None:
+            self._start(
+                self.dataset.transitions(
+                    self._stack_size, self._update_horizon, self._gamma,
+                    seed=self._seed, threads=self._threads,
+                )
+            )  # fmt: skip
+            return self._source()
+        return self._transitions
+
+    def _start(self, source: Transitions) -> None:
+        elements = FixedReplayBuffer.get_transition_elements(self)
+        names = [e.name for e in elements[:8]] + [source._extras[e.name] for e in elements[8:]]
+        self._layout = [(n, np.dtype(e.type)) for n, e in zip(names, elements, strict=True)]
+        draw = functools.partial(self._draw, self._batch_size)
+        self._batches = Prefetcher(
+            draw, self._build, self._get_state, self._set_state, self._prefetch
+        )
+        self._transitions = source
+
+    def _build(self, ranks: Array) -> tuple[Array, ...]:
+        return self._in_order(self._source()._fields(ranks))
+
+    def _in_order(self, fields: dict[str, Array]) -> tuple[Array, ...]:
+        return tuple(fields[name].astype(dtype, copy=False) for name, dtype in self._layout)
+
+    def _draw_now(self, batch_size: int) -> Array:
+        self._batches.rewind()
+        return self._draw(batch_size)
+
+    def _draw(self, batch_size: int) -> Array:
+        return self._source()._draw(batch_size)
+
+    def _get_state(self) -> dict[str, Any]:
+        return {"generator": self._source().get_state()}
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        self._source().set_state(state["generator"])

@@ -1,0 +1,80 @@
+"""The fixed buffer behind the interface of Dopamine's prioritized one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gin
+import numpy as np
+
+from offline_replay.adapters.dopamine.base import ReplayElement
+from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.errors import UsageError
+from offline_replay.sampling.prioritized import PrioritizedTransitions
+from offline_replay.sampling.transitions import Transitions
+from offline_replay.system.arrays import Array
+
+
+@gin.configurable(module="offline_replay")
+class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
+    """Draws in proportion to (priority + priority_epsilon) ** priority_exponent.
+
+    The defaults use priorities as given, because Dopamine's agents take the square root and
+    work out importance weights themselves. `prefetch` has no effect: each draw depends on
+    the priorities set after the one before.
+
+    Our baselines weight their losses by `importance_schedule`: the first beta, the last, and the
+    number of batches between them.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        priority_exponent: float = 1.0,
+        priority_epsilon: float = 0.0,
+        importance_schedule: tuple[float, float, int] = (0.5, 0.5, 1),
+        **kwargs: Any,
+    ) -> None:
+        self._priority_settings = (priority_exponent, priority_epsilon, importance_schedule)
+        super().__init__(*args, **kwargs)
+
+    @property
+    def sum_tree(self) -> PrioritizedTransitions:
+        """Agents read its `max_recorded_priority`."""
+        self._source()
+        return self._prioritized
+
+    def set_priority(self, indices: Any, priorities: Any) -> None:
+        self.sum_tree.update(indices, priorities)
+
+    def get_priority(self, indices: Any) -> Array:
+        return self.sum_tree.priorities(indices)
+
+    def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
+        elements = super().get_transition_elements(batch_size)
+        return [
+            *elements,
+            ReplayElement("sampling_probabilities", elements[0].shape[:1], np.float32),
+        ]
+
+    def load_single_buffer(self, suffix: int | str) -> None:
+        raise UsageError("load_single_buffer would lose the priorities. Pass suffixes= instead.")
+
+    def _start(self, source: Transitions) -> None:
+        self._prioritized = PrioritizedTransitions(source, *self._priority_settings)
+        self._prefetch = 0
+        super()._start(source)
+
+    def _build(self, ranks: Array) -> tuple[Array, ...]:
+        # As in Dopamine, sampling_probabilities holds priorities that do not add up to 1.
+        fields = self._prioritized._fields(ranks)
+        return (*self._in_order(fields), self._prioritized.priorities(fields["indices"]))
+
+    def _draw(self, batch_size: int) -> Array:
+        return self._prioritized._draw(batch_size)
+
+    def _get_state(self) -> dict[str, Any]:
+        return self._prioritized.get_state()
+
+    def _set_state(self, state: dict[str, Any]) -> None:
+        self._prioritized.set_state(state)

@@ -1,0 +1,129 @@
+"""Our buffer inside the wrapper that Dopamine's TensorFlow agents sample from."""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gin
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.errors import UsageError
+
+compat.repair()
+
+from dopamine.tf.replay_memory import prioritized_replay_buffer  # noqa: E402
+
+_PREFETCH = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Offline:
+    """What our runner hands to the buffer of the agent that it builds."""
+
+    seed: int
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the buffer's arguments
+    check: Callable[[FixedReplayBuffer], None] | None = None  # runs before any network is built
+    # The shape and dtype of observations, for an agent that will only act and so gets no data.
+    observations: tuple[tuple[int, ...], Any] | None = None
+
+
+current_offline: contextvars.ContextVar[Offline | None] = contextvars.ContextVar(
+    "current_offline", default=None
+)
+
+
+@gin.configurable(
+    module="offline_replay", denylist=["observation_shape", "stack_size", "update_horizon", "gamma"]
+)
+class WrappedFixedReplayBuffer(prioritized_replay_buffer.WrappedPrioritizedReplayBuffer):
+    """Takes batch_rl's arguments. Those left None go by FixedReplayBuffer's bindings or defaults.
+
+    `wrapped_memory` is a buffer, or a class to build one from.
+    """
+
+    def __init__(
+        self,
+        data_dir: Any = None,
+        replay_suffix: int | str | None = None,
+        observation_shape: tuple[int, ...] | None = None,
+        stack_size: int | None = None,
+        use_staging: bool = False,
+        replay_capacity: int | None = None,
+        batch_size: int | None = None,
+        update_horizon: int | None = None,
+        gamma: float | None = None,
+        wrapped_memory: Any = None,
+        max_sample_attempts: int | None = None,
+        extra_storage_types: Any = None,
+        observation_dtype: Any = None,
+        terminal_dtype: Any = None,
+        action_shape: tuple[int, ...] | None = None,
+        action_dtype: Any = None,
+        reward_shape: tuple[int, ...] | None = None,
+        reward_dtype: Any = None,
+        replay_file_start_index: int | None = None,
+        replay_file_end_index: int | None = None,
+        replay_transitions_start_index: int | None = None,
+    ) -> None:
+        own = ("self", "use_staging", "wrapped_memory", "own")
+        settings = {n: v for n, v in locals().items() if v is not None and n not in own}
+        if wrapped_memory is None or callable(wrapped_memory):
+            wrapped_memory = _build(wrapped_memory or FixedReplayBuffer, settings)
+        else:
+            require_settings(wrapped_memory, settings, type(self).__name__)
+        self._wrap(wrapped_memory, use_staging)
+
+    def _wrap(self, memory: Any, use_staging: bool) -> None:
+        """All that the base class's constructor does, less its second copy of the settings."""
+        self.memory, self.batch_size = memory, memory._batch_size
+        self.create_sampling_ops(use_staging)
+
+
+def require_settings(memory: Any, wanted: Mapping[str, Any], owner: str) -> None:
+    """Dopamine never tells a wrapped memory these, and trains on wrong targets if they differ."""
+    for name in ("stack_size", "update_horizon", "gamma", "batch_size"):
+        has = getattr(memory, f"_{name}")
+        if wanted.get(name, has) != has:
+            raise UsageError(
+                f"{owner} has {name} {wanted[name]}, but its {type(memory).__name__} has {has}. "
+                f"Give the buffer the same {name}."
+            )
+
+
+def bindings_of(configurable: Any) -> dict[str, Any]:
+    """With references left as they are, so that no buffer is built."""
+    return dict(gin.get_bindings(configurable, resolve_references=False))
+
+
+def _build(kind: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+    """Settings from the wrapper and from the buffer's own bindings must not contradict."""
+    if not (inspect.isclass(kind) and issubclass(kind, FixedReplayBuffer)):
+        memory = None if inspect.isclass(kind) else kind()
+        if not isinstance(memory, FixedReplayBuffer):
+            raise UsageError(
+                f"wrapped_memory is bound to {kind.__name__}, which is no FixedReplayBuffer, so "
+                "the agent would never see the data. Remove the binding."
+            )
+        require_settings(memory, settings, "The agent")
+        return memory
+    offline = current_offline.get()
+    bound: dict[str, Any] = {}
+    for ancestor in reversed(kind.__mro__):
+        if ancestor in gin.config._INVERSE_REGISTRY:
+            bound |= bindings_of(ancestor)
+    for name in ("stack_size", "update_horizon", "gamma", "batch_size"):
+        has = copy.deepcopy(bound.get(name))  # This is how gin evaluates a macro.
+        if None not in (has, settings.get(name)) and has != settings[name]:
+            raise UsageError(
+                f"The agent or its wrapper has {name} {settings[name]}, but its buffer is bound "
+                f"to {has}. Remove FixedReplayBuffer.{name}, and the buffer follows the agent."
+            )
+    defaults: dict[str, Any] = {"prefetch": _PREFETCH, "seed": offline.seed} if offline else {}
+    defaults = {name: value for name, value in defaults.items() if name not in bound}
+    return kind(**defaults | dict(settings) | dict(offline.data if offline else {}))

@@ -1,0 +1,1 @@
+"""Objectives, networks and the learner, in JAX, Flax and Optax alone."""

@@ -1,0 +1,171 @@
+"""What sets one baseline apart from another: how it reads the network, and its loss."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gin
+import jax
+import jax.numpy as jnp
+
+from offline_replay.agents import losses
+from offline_replay.agents.networks import Output
+
+Network = Callable[..., Output]  # with its weights bound
+_configurable = gin.configurable(module="offline_replay.training.objectives")
+
+
+class Batch(NamedTuple):
+    states: jax.Array
+    actions: jax.Array
+    rewards: jax.Array
+    discounts: jax.Array  # gamma ** horizon, or 0 at a terminal
+    next_states: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(abc.ABC):
+    @property
+    def heads(self) -> int:
+        """How many outputs the network has for each action."""
+        return 1
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        """The agent takes the action whose value is highest."""
+        return network(states).values.mean(axis=2)
+
+    @abc.abstractmethod
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        """One value for each row of the batch."""
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class DQN(Objective):
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        q, next_q = online(batch.states).values[..., 0], target(batch.next_states).values[..., 0]
+        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q)
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class DR3(Objective):
+    coefficient: float = 0.1
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        output, next_q = online(batch.states), target(batch.next_states).values[..., 0]
+        td = losses.td(output.values[..., 0], batch.actions, batch.rewards, batch.discounts, next_q)
+        overlap = losses.feature_overlap(output.features, online(batch.next_states).features)
+        return td + self.coefficient * overlap
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class REM(Objective):
+    num_heads: int = 200
+
+    @property
+    def heads(self) -> int:
+        return self.num_heads
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        mixture = losses.random_mixture(key, self.num_heads)
+        q = online(batch.states).values @ mixture
+        next_q = target(batch.next_states).values @ mixture
+        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q)
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class QRDQN(Objective):
+    num_quantiles: int = 200
+    kappa: float = 1.0
+
+    @property
+    def heads(self) -> int:
+        return self.num_quantiles
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        return self._regression(online(batch.states).values, target, batch)
+
+    def _regression(self, quantiles: jax.Array, target: Network, batch: Batch) -> jax.Array:
+        following = target(batch.next_states).values
+        best = losses.of_action(following, following.mean(axis=2).argmax(axis=1))
+        targets = batch.rewards[:, None] + batch.discounts[:, None] * best
+        levels = (jnp.arange(self.num_quantiles) + 0.5) / self.num_quantiles
+        predictions = losses.of_action(quantiles, batch.actions)
+        return losses.quantile_huber(predictions, levels, targets, self.kappa)
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class CQL(QRDQN):
+    alpha: float = 1.0
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        quantiles = online(batch.states).values
+        penalty = losses.logged_action(quantiles.mean(axis=2), batch.actions)
+        return self._regression(quantiles, target, batch) + self.alpha * penalty
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class C51(Objective):
+    num_atoms: int = 51
+    vmin: float = -10.0
+    vmax: float = 10.0
+
+    @property
+    def heads(self) -> int:
+        return self.num_atoms
+
+    @property
+    def support(self) -> jax.Array:
+        return jnp.linspace(self.vmin, self.vmax, self.num_atoms)
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        return jax.nn.softmax(network(states).values) @ self.support
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        following = jax.nn.softmax(target(batch.next_states).values)
+        best = losses.of_action(following, (following @ self.support).argmax(axis=1))
+        logits = losses.of_action(online(batch.states).values, batch.actions)
+        return losses.categorical(logits, batch.rewards, batch.discounts, best, self.support)
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class IQN(Objective):
+    """The three counts are the paper's N, N' and K, under Dopamine's names."""
+
+    num_tau_samples: int = 64
+    num_tau_prime_samples: int = 64
+    num_quantile_samples: int = 32
+    kappa: float = 1.0
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        levels = jax.random.uniform(key, (len(states), self.num_quantile_samples))
+        return network(states, levels).values.mean(axis=2)
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        online_key, target_key = jax.random.split(key)
+        rows, choosing = len(batch.actions), self.num_quantile_samples
+        # One pass through the target network serves both to choose the action and to value it.
+        next_levels = jax.random.uniform(target_key, (rows, choosing + self.num_tau_prime_samples))
+        following = target(batch.next_states, next_levels).values
+        greedy = following[..., :choosing].mean(axis=2).argmax(axis=1)
+        best = losses.of_action(following[..., choosing:], greedy)
+        targets = batch.rewards[:, None] + batch.discounts[:, None] * best
+        levels = jax.random.uniform(online_key, (rows, self.num_tau_samples))
+        predictions = losses.of_action(online(batch.states, levels).values, batch.actions)
+        return losses.quantile_huber(predictions, levels, targets, self.kappa)
+
+
+@_configurable
+@dataclasses.dataclass(frozen=True)
+class BC(Objective):
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        return losses.logged_action(online(batch.states).values[..., 0], batch.actions)

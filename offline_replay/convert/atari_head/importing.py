@@ -1,0 +1,163 @@
+"""Imports an archive: picks its trials, reuses finished ones, and converts the rest at once."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from offline_replay.convert import imports
+from offline_replay.convert.atari_head import conversion
+from offline_replay.convert.atari_head.actions import projection
+from offline_replay.convert.atari_head.archive import Archive, Trial
+from offline_replay.convert.atari_head.frames import dopamine_frame
+from offline_replay.convert.download import download
+from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.formats import games
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import core_count
+
+ZENODO = "https://zenodo.org/record/3451402/files"
+TRIALS = ("regular", "highscore", "all")
+
+
+def import_atari_head(
+    source: str | os.PathLike[str],
+    out_dir: str | os.PathLike[str],
+    *,
+    trials: str = "regular",
+    frame_skip: int = 4,
+    all_phases: bool = False,
+    bridge_gaps: bool = False,
+    frame_processor: conversion.FrameProcessor = dopamine_frame,
+    reward_processor: conversion.RewardProcessor = conversion.clipped,
+    stack_size: int = 4,
+    game: str | None = None,
+    workers: int | None = None,
+    skip_bad: bool = False,
+    url: str = ZENODO,
+) -> imports.ImportReport:
+    """Writes each trial of a zip, a folder, or a game to download, as a suffix in `out_dir`.
+
+    `frame_processor(frame, previous)` gets two RGB frames, and `reward_processor` the sum of a
+    step's rewards. Several threads call them, so they must keep no state.
+    """
+    if trials not in TRIALS:
+        raise UsageError(f"trials must be one of {', '.join(TRIALS)}, not {trials!r}.")
+    workers = core_count() if workers is None else workers
+    require_positive(frame_skip=frame_skip, stack_size=stack_size, workers=workers)
+    folder = imports.logs_folder(out_dir, source)
+    archive = Archive(_fetched(source, url))
+    chosen = _choose(archive, trials)
+    recipe = conversion.Recipe(
+        game=_game(archive, game),
+        frame_skip=int(frame_skip),
+        all_phases=bool(all_phases),
+        bridge_gaps=bool(bridge_gaps),
+        stack_size=int(stack_size),
+        frame_processor=frame_processor,
+        reward_processor=reward_processor,
+    )
+    projection(recipe.game)  # Loads the emulator once, before there are threads.
+    description = recipe.describe()
+    with imports.earlier_work(folder, conversion.SOURCE, description) as earlier:
+        with progress_bar(f"Importing {recipe.game}", None, "frame") as bar:
+            converter = conversion.Converter(
+                archive, recipe, description, folder, threading.Event(), bar.update
+            )
+            written = _convert_all(converter, chosen, earlier, workers, skip_bad)
+        report = imports.report(archive.path, folder, written, earlier)
+    if any(report.frames_without.values()):
+        counts = ", ".join(f"{n:,} no {what}" for what, n in report.frames_without.items() if n)
+        warn(
+            f"{archive.path}: some frames are incomplete ({counts}). A step that falls on a frame "
+            "with no action or no image is left out, and a null reward counts as 0."
+        )
+    return report
+
+
+def _convert_all(
+    converter: conversion.Converter,
+    trials: list[Trial],
+    earlier: dict[int, dict[str, Any]],
+    workers: int,
+    skip_bad: bool,
+) -> dict[int, dict[str, Any]]:
+    """Threads suffice, since bzip2, PNG, OpenCV and deflate all let go of the interpreter."""
+    done = {settings.get("trial"): suffix for suffix, settings in earlier.items()}
+    free = (suffix for suffix in itertools.count() if suffix not in earlier)
+
+    def convert(trial: Trial, suffix: int) -> dict[str, Any]:
+        labels = converter.archive.labels(trial)
+        if suffix not in earlier:
+            return converter.convert(trial, labels, suffix)
+        if earlier[suffix].get("trial_digest") != converter.identify(trial, labels):
+            cause = f"its suffix {suffix} came from another version of trial {trial.stem.name}"
+            raise DatasetError(converter.folder, cause, imports.USE_ANOTHER_FOLDER)
+        return earlier[suffix]
+
+    written = {}
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            jobs = {}
+            for trial in trials:
+                suffix = done[trial.stem.name] if trial.stem.name in done else next(free)
+                jobs[pool.submit(convert, trial, suffix)] = suffix
+            for job in as_completed(jobs):
+                try:
+                    written[jobs[job]] = job.result()
+                except DatasetError as error:
+                    if not skip_bad or error.path == str(converter.folder):
+                        raise
+                    warn(f"Skipped a trial. {error.path}: {error.cause}.")
+        except BaseException:
+            converter.stop.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+    return written
+
+
+def _fetched(source: str | os.PathLike[str], url: str) -> Path:
+    if "://" in str(source):
+        raise UsageError(f"{source} is a URL. Name the game, and give the folder's URL as url.")
+    path = Path(source).expanduser()
+    is_a_name = isinstance(source, str) and not {"/", os.sep} & {*source}
+    if path.exists() or not is_a_name or games.find_game(str(source)) is None:
+        return path
+    return download(f"{url.rstrip('/')}/{games.rom_id(str(source))}.zip")
+
+
+def _choose(archive: Archive, which: str) -> list[Trial]:
+    if not archive.trials:
+        cause = "it holds no trial, which is a STEM.txt beside a STEM.tar.bz2"
+        raise DatasetError(archive.path, cause, "Name an Atari-HEAD GAME.zip or its folder")
+    chosen = [t for t in archive.trials if which == "all" or t.highscore == (which == "highscore")]
+    if not chosen:
+        raise DatasetError(archive.path, f"it holds no {which} trial", "Try trials=all")
+    names = [trial.stem.name for trial in chosen]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise DatasetError(archive.path, f"it holds trial {twice[0]} twice", "Remove one copy")
+    return chosen
+
+
+def _game(archive: Archive, named: str | None) -> str:
+    inside = {
+        game
+        for trial in archive.trials
+        for part in trial.stem.parent.parts
+        if (game := games.find_game(part))
+    }
+    if len(inside) > 1:
+        cause = f"it holds several games ({', '.join(sorted(inside))})"
+        raise DatasetError(archive.path, cause, "Import each game's folder on its own")
+    if named is not None:
+        return games.find_game(games.rom_id(named)) or named
+    path = archive.path.absolute()
+    outside = path.parent.name if path.name.lower() == "highscore" else path.stem
+    game = inside.pop() if inside else games.find_game(outside)
+    if game is None:
+        raise DatasetError(path, "its name does not tell the game", "Give it, as in game=MsPacman")
+    return game

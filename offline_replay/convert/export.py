@@ -1,0 +1,231 @@
+"""Writes a selection as Dopamine checkpoints, episode shards or Minari datasets."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from pathlib import Path
+
+from offline_replay.convert import export_folder, shard_writer
+from offline_replay.convert.minari_writing import write_minari
+from offline_replay.convert.outgoing import LazyFrames, OutgoingEpisode
+from offline_replay.dataset.action_sets import ActionSet
+from offline_replay.dataset.checkpoint import Schema
+from offline_replay.dataset.episode import Episode
+from offline_replay.dataset.selection import Selection
+from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.formats.layouts import CORE_COLUMNS, Layout
+from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.writing import publishing
+from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.system.progress import progress_bar
+
+FORMATS = ("dopamine", "shards", "minari")
+
+
+def export(
+    dataset: Selection,
+    out_dir: str | os.PathLike[str],
+    format: str = "dopamine",
+    *,
+    shards: int | None = None,
+    rows_per_suffix: int | None = None,
+    stack_size: int | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Writes the episodes of `dataset` to `out_dir`, which appears whole or not at all.
+
+    "dopamine" keeps runs and suffix numbers, unless `rows_per_suffix` asks to refill suffixes
+    from 0. "shards" writes that many `shards` a game. `overwrite` replaces an earlier export.
+    """
+    _check_options(format, shards=shards, rows_per_suffix=rows_per_suffix, stack_size=stack_size)
+    target = publishing.local_folder(out_dir)
+    _require_apart(target, dataset)
+    games = _grouped(dataset.episodes, lambda episode: episode.game)
+    if not games:
+        raise UsageError("The selection is empty, so there is nothing to export.")
+    if format == "shards":
+        _check_shards(dataset, games, shards or 1)
+    description = {"as": format, "selection": dataset.describe()}
+    with (
+        export_folder.staged(target, overwrite, description) as root,
+        progress_bar("Exporting", len(dataset), "step") as bar,
+    ):
+        for name, episodes in _named(games, lambda episode: episode.game or "unknown"):
+            actions = ActionSet(episodes, prefer_full=format == "shards")
+            game = _Game(episodes, actions, dataset.columns, bar.update)
+            folder = root / name if len(games) > 1 else root
+            if format == "dopamine":
+                game.write_checkpoints(folder, rows_per_suffix, stack_size)
+            elif format == "shards":
+                game.write_shards(folder, shards or 1)
+            else:
+                game.write_minari(root / f"{re.sub(r'-v[0-9]+$', '', name).lower()}-v0")
+    return target
+
+
+@dataclasses.dataclass(frozen=True)
+class _Game:
+    episodes: list[Episode]
+    actions: ActionSet
+    columns: Schema
+    on_steps: Callable[[int], object]
+
+    def write_checkpoints(
+        self, folder: Path, rows_per_suffix: int | None, stack_size: int | None
+    ) -> None:
+        stack_size = stack_size or self._stack_size()
+        if rows_per_suffix is not None:
+            self._write_logs(folder, self.episodes, 0, rows_per_suffix, stack_size)
+            return
+        runs = _grouped(self.episodes, lambda episode: episode.checkpoint.folder)
+        for name, run in _named(runs, lambda episode: episode.run or "run"):
+            for episodes in _grouped(run, lambda episode: episode.suffix):
+                home = folder / name if len(runs) > 1 else folder
+                self._write_logs(home, episodes, episodes[0].suffix, None, stack_size)
+
+    def write_shards(self, folder: Path, count: int) -> None:
+        folder.mkdir(exist_ok=True)
+        cuts = shard_writer.even_cuts([len(episode) for episode in self.episodes], count)
+        for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            episodes = self.episodes[start:stop]
+            metadata = self._metadata(episodes)
+            shard_writer.write_shard(folder, number, self._outgoing(episodes), metadata)
+
+    def write_minari(self, folder: Path) -> None:
+        metadata = self._metadata(self.episodes)
+        if metadata.num_actions is None and self.columns["action"][1].kind in "iu":
+            spans = [(episode.actions.min(), episode.actions.max()) for episode in self.episodes]
+            if min(spans)[0] >= 0:
+                seen = int(max(high for _, high in spans)) + 1
+                warn(f"The number of actions is not recorded, so the {seen} seen are assumed.")
+                metadata = dataclasses.replace(metadata, num_actions=seen)
+        while folder.exists():  # two versions of one environment
+            folder = folder.with_name(f"other-{folder.name}")
+        write_minari(folder, self._outgoing(self.episodes), self.columns, metadata)
+
+    def _write_logs(
+        self, run: Path, episodes: list[Episode], suffix: int, rows: int | None, stack_size: int
+    ) -> None:
+        metadata = self._metadata(episodes)
+        writer = ReplayWriter(
+            run / "replay_logs",
+            stack_size=stack_size,
+            rows_per_suffix=rows,
+            first_suffix=suffix,
+            game=metadata.game,
+            environment=metadata.environment,
+            num_actions=metadata.num_actions,
+            full_action_set=metadata.full_action_set,
+            rewards_clipped=metadata.rewards_clipped,
+            settings=metadata.settings,
+            dtypes={name: dtype for name, (_, dtype) in self.columns.items()},
+        )
+        try:
+            for episode in self._outgoing(episodes):
+                writer.add_episode(
+                    episode.observations,
+                    episode.actions,
+                    episode.rewards,
+                    terminated=episode.terminated,
+                    has_start=episode.has_start,
+                    has_end=episode.has_end,
+                    extras=episode.extras,
+                )
+            writer.close()
+        finally:
+            writer.discard()
+
+    def _outgoing(self, episodes: list[Episode]) -> Iterator[OutgoingEpisode]:
+        for episode in episodes:
+            yield OutgoingEpisode(
+                observations=LazyFrames(episode.frames, len(episode)),
+                actions=self.actions.actions_of(episode),
+                rewards=episode.rewards,
+                returns_to_go=episode.returns_to_go(),
+                extras=episode.extras,
+                terminated=episode.terminated,
+                has_start=episode.has_start,
+                has_end=episode.has_end,
+            )
+            self.on_steps(len(episode))
+
+    def _metadata(self, episodes: list[Episode]) -> Metadata:
+        checkpoints = list(dict.fromkeys(episode.checkpoint for episode in episodes))
+        first, clipped = checkpoints[0], {c.rewards_clipped for c in checkpoints}
+        # The source carries the credit that public data asks for.
+        sources = {str(s) for c in checkpoints if (s := c.metadata.settings.get("source"))}
+        return Metadata(
+            game=None if first.game == first.environment else first.game,
+            environment=first.environment,
+            num_actions=self.actions.size,
+            full_action_set=self.actions.full,
+            rewards_clipped=clipped.pop() if len(clipped) == 1 else None,
+            settings={"source": "; ".join(sorted(sources))} if sources else {},
+        )
+
+    def _stack_size(self) -> int:
+        first = self.episodes[0].checkpoint
+        if first.files.layout is not Layout.SHARDS:
+            return first.padding + 1
+        shape, dtype = self.columns["observation"]
+        return 4 if len(shape) == 2 and dtype == "uint8" else 1
+
+
+def _grouped(
+    episodes: Iterable[Episode], key: Callable[[Episode], Hashable]
+) -> list[list[Episode]]:
+    groups: dict[Hashable, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(key(episode), []).append(episode)
+    return list(groups.values())
+
+
+def _named(
+    groups: list[list[Episode]], label: Callable[[Episode], str]
+) -> Iterator[tuple[str, list[Episode]]]:
+    """A folder name for each group. A label may come from a file, so it is never a path."""
+    taken = {"replay_logs"}
+    for group in groups:
+        stem = name = re.sub(r"[^\w-]", "_", label(group[0]))[:100]
+        copies = itertools.count(2)
+        while name.casefold() in taken:
+            name = f"{stem}_{next(copies)}"
+        taken.add(name.casefold())
+        yield name, group
+
+
+def _check_options(format: str, **options: int | None) -> None:
+    if format not in FORMATS:
+        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    for name, value in options.items():
+        if value is not None:
+            require_positive(**{name: value})
+            if format != (home := "shards" if name == "shards" else "dopamine"):
+                raise UsageError(f"{name} belongs to the format {home}, not to {format}.")
+
+
+def _check_shards(dataset: Selection, games: list[list[Episode]], count: int) -> None:
+    for episodes in games:
+        game = episodes[0].game or "The selection"
+        if count > len(episodes):
+            raise UsageError(
+                f"{game} has {len(episodes)} episodes, and shards are cut at their ends, so there "
+                f"cannot be {count}. Ask for fewer."
+            )
+        if episodes[0].game is None and not episodes[0].checkpoint.full_action_set:
+            warn("The game is not known, so actions keep their numbers, not those of ALE's 18.")
+    if extras := sorted(dataset.columns.keys() - {*CORE_COLUMNS}):
+        warn(f"Shards have no place for the columns {', '.join(extras)}, which are left out.")
+
+
+def _require_apart(target: Path, dataset: Selection) -> None:
+    sources = {Path(c.folder.path) for c in dataset.checkpoints if c.folder.is_local}
+    publishing.require_outside(target, sources)
+    for source in sources:
+        if source.resolve().is_relative_to(target.resolve()):
+            cause = f"it holds {source}, which is being read"
+            raise DatasetError(target, cause, "Export to a new folder")

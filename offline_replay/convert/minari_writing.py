@@ -1,0 +1,76 @@
+"""Writes a Minari dataset, through Minari's own storage."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_replay.convert.minari_reading import OUR_KEY
+from offline_replay.convert.outgoing import OutgoingEpisode
+from offline_replay.formats.metadata import Metadata
+from offline_replay.system.arrays import Array
+from offline_replay.system.extras import import_extra
+
+
+def write_minari(
+    folder: Path,
+    episodes: Iterable[OutgoingEpisode],
+    columns: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]],
+    metadata: Metadata,
+) -> None:
+    """The folder's name is the dataset's id. One episode at a time is in memory."""
+    minari = import_extra("minari", "minari")
+    import gymnasium
+
+    action_space = _box(*columns["action"])
+    if metadata.num_actions and not action_space.shape and action_space.dtype.kind in "iu":
+        action_space = gymnasium.spaces.Discrete(metadata.num_actions)
+    folder.mkdir()
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        folder / "data",
+        observation_space=_box(*columns["observation"]),
+        action_space=action_space,
+        env_spec=gymnasium.registry.get(metadata.environment),
+        jpeg_encoding=False,  # Minari's default would change the pixels.
+    )
+    storage.update_metadata(
+        {
+            "dataset_id": folder.name,
+            "minari_version": minari.__version__,
+            "description": "Dopamine replay logs, exported by offline_replay. The logs lack each "
+            "episode's final observation, so the one before it is repeated.",
+            OUR_KEY: json.loads(metadata.to_json()),
+        }
+    )
+    marks = []
+
+    def buffer(episode: OutgoingEpisode) -> Any:
+        marks.append({"has_start": episode.has_start, "has_end": episode.has_end})
+        last = np.arange(len(episode)) == len(episode) - 1
+        return minari.data_collector.EpisodeBuffer(
+            observations=_last_twice(episode.observations[:]),
+            actions=episode.actions,
+            rewards=episode.rewards,
+            terminations=last & episode.terminated,
+            truncations=last & (not episode.terminated),
+            infos={name: _last_twice(values) for name, values in episode.extras.items()},
+        )
+
+    storage.update_episodes(map(buffer, episodes))
+    storage.update_episode_metadata(marks)
+
+
+def _last_twice(values: Array) -> Array:
+    return np.concatenate([values, values[-1:]])
+
+
+def _box(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    from gymnasium.spaces import Box
+
+    if dtype.kind in "iu":
+        return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return Box(0, 1, shape, dtype) if dtype.kind == "b" else Box(-np.inf, np.inf, shape, dtype)

@@ -1,0 +1,223 @@
+"""Imports an RLDS dataset from a local TensorFlow Datasets folder."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_replay.convert import imports
+from offline_replay.convert.foreign_episodes import ColumnPicker, ForeignEpisode, SuffixSet
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive, warn
+from offline_replay.formats import games
+from offline_replay.system.extras import import_extra
+from offline_replay.system.progress import progress_bar
+
+SOURCE = "RLDS"
+LAST_STEP = ("auto", "drop", "keep")
+_FLAGS = ("is_first", "is_last", "is_terminal", "discount")
+_WHOLE_EPISODE = 1 << 30
+
+
+def import_rlds(
+    source: str | os.PathLike[str],
+    out_dir: str | os.PathLike[str],
+    *,
+    splits: Sequence[str] | None = None,
+    last_step: str = "auto",
+    observation_key: str | None = None,
+    action_key: str | None = None,
+    game: str | None = None,
+    stack_size: int | None = None,
+    rows_per_suffix: int = 1_000_000,
+) -> imports.ImportReport:
+    """Writes the episodes under `source` to `out_dir`. A `checkpoint_id` becomes the suffix.
+
+    An RLDS episode's last step holds only the final observation, so it is dropped. "auto" keeps
+    it where `episode_return` shows that its reward was earned.
+    """
+    if last_step not in LAST_STEP:
+        raise UsageError(f"last_step must be one of {', '.join(LAST_STEP)}, not {last_step!r}.")
+    require_positive(rows_per_suffix=rows_per_suffix)
+    path = _version_folder(source)
+    folder = imports.logs_folder(out_dir, path)
+    reader = _Reader(path, last_step, ColumnPicker(path, observation_key, action_key))
+    chosen = reader.choose(splits)
+    recipe = {
+        "dataset": hashlib.sha256((path / "dataset_info.json").read_bytes()).hexdigest()[:16],
+        "last_step": last_step,
+        "observation_key": observation_key,
+        "action_key": action_key,
+        "game": game or reader.game,
+        "stack_size": stack_size,
+        "rows_per_suffix": rows_per_suffix,
+        "splits": chosen if reader.mixes_checkpoints else None,
+    }
+    settings = {"source": SOURCE, "name": reader.info.full_name, "recipe": recipe}
+    with (
+        imports.earlier_work(folder, SOURCE, recipe) as earlier,
+        SuffixSet(path, folder, stack_size, game=recipe["game"], settings=settings) as suffixes,
+    ):
+        written: dict[int, dict[str, Any]] = {}
+        for split in chosen:
+            done = {n: kept for n, kept in earlier.items() if kept.get("split") == split}
+            if not reader.has_checkpoints:
+                start = max((kept["next_episode"] for kept in done.values()), default=0)
+                episodes = ((n, episode) for n, _, episode in reader.episodes(split, start))
+                first = max([*earlier, *suffixes.finished], default=-1) + 1
+                suffixes.add_in_order(episodes, first, rows_per_suffix, split=split)
+            elif reader.mixes_checkpoints or not done:
+                for _, checkpoint, episode in reader.episodes(split, 0):
+                    if checkpoint not in earlier:
+                        suffixes.add(checkpoint, episode, split=split)
+                if not reader.mixes_checkpoints:
+                    suffixes.finish()
+            written |= done
+        suffixes.finish()
+        reader.warn_of_losses()
+        return imports.report(path, folder, written | suffixes.finished, earlier)
+
+
+class _Reader:
+    def __init__(self, path: Path, last_step: str, pick_columns: ColumnPicker) -> None:
+        self._path = path
+        self._last_step = last_step
+        self._pick_columns = pick_columns
+        self._rewards_dropped = self._empty_episodes = 0
+        self._tfds = import_extra("tensorflow_datasets", "rlds")
+        with self._explaining_failure(), _without_the_public_bucket():
+            self._builder = self._tfds.builder_from_directory(str(path))
+        self.info = self._builder.info
+        if "steps" not in self.info.features:
+            raise DatasetError(path, "its examples have no steps", "Name an RLDS dataset")
+        self.has_checkpoints = "checkpoint_id" in self.info.features
+        one_a_split = all(re.fullmatch(r"checkpoint_\d+", split) for split in self.info.splits)
+        self.mixes_checkpoints = self.has_checkpoints and not one_a_split
+        self._is_dqn_replay = self.info.name.startswith("rlu_atari")
+        config = (self.info.config_name or "").partition("_run_")[0]
+        self.game = games.find_game(config) if self._is_dqn_replay else None
+
+    def choose(self, splits: Sequence[str] | None) -> list[str]:
+        known = sorted(self.info.splits)
+        chosen = known if splits is None else [splits] if isinstance(splits, str) else [*splits]
+        for split in chosen:
+            if split not in known:
+                raise DatasetError(self._path, f"it has no split {split!r}", f"It has {known}")
+            # This also keeps a path in dataset_info.json from leading off this machine.
+            for file in self.info.splits[split].filepaths:
+                if "://" in str(file) or not os.path.isfile(file):
+                    remedy = f"Copy it again, or leave split {split} out"
+                    raise MissingFileError(file, "this part of the dataset is missing", remedy)
+        return list(dict.fromkeys(chosen))
+
+    def episodes(self, split: str, start: int) -> Iterator[tuple[int, int, ForeignEpisode]]:
+        """Each episode's number in the split, its checkpoint id, and its steps, in file order."""
+        total = self.info.splits[split].num_examples
+        with progress_bar(f"Importing {split}", total - start, "episode") as bar:
+            for number, example in enumerate(self._examples(split, start, total), start):
+                if (episode := self._episode(example)) is not None:
+                    yield number, int(example.get("checkpoint_id", 0)), episode
+                bar.update()
+
+    def warn_of_losses(self) -> None:
+        if self._rewards_dropped:
+            warn(
+                f"{self._path}: {self._rewards_dropped:,} episodes have a reward in their last "
+                "step, which RLDS says to ignore. If it is real, import with last_step=keep."
+            )
+        if self._empty_episodes:
+            warn(
+                f"{self._path}: {self._empty_episodes:,} episodes have no action, and are left out."
+            )
+
+    def _examples(self, split: str, start: int, total: int) -> Iterator[dict[str, Any]]:
+        def with_steps_as_arrays(episode: dict[str, Any]) -> dict[str, Any]:
+            steps = episode["steps"]
+            if hasattr(steps, "batch"):
+                steps = steps.batch(_WHOLE_EPISODE).get_single_element()
+            kept = ("checkpoint_id", "episode_return")
+            return {"steps": steps} | {name: episode[name] for name in kept if name in episode}
+
+        if start >= total:
+            return
+        in_order = self._tfds.ReadConfig(
+            interleave_cycle_length=1,
+            try_autocache=False,
+            skip_prefetch=True,
+            num_parallel_calls_for_decode=1,
+        )
+        with self._explaining_failure():
+            dataset = self._builder.as_dataset(
+                split=f"{split}[{start}:]", shuffle_files=False, read_config=in_order
+            )
+            yield from self._tfds.as_numpy(dataset.map(with_steps_as_arrays))
+
+    def _episode(self, example: dict[str, Any]) -> ForeignEpisode | None:
+        steps = example["steps"]
+        if "is_last" not in steps:
+            raise DatasetError(self._path, "its steps have no is_last", "Name an RLDS dataset")
+        fields = {name: value for name, value in steps.items() if name not in _FLAGS}
+        columns = self._pick_columns(fields, len(steps["is_last"]))
+        ends = bool(steps["is_last"][-1])
+        terminated = bool(steps.get("is_terminal", [False])[-1])
+        if (ends or terminated) and not self._keeps_last(columns["reward"], example):
+            self._rewards_dropped += bool(np.any(np.nan_to_num(columns["reward"][-1])))
+            columns = {name: values[:-1] for name, values in columns.items()}
+        episode = ForeignEpisode(
+            columns,
+            terminated=terminated,
+            has_start=bool(steps.get("is_first", [True])[0]),
+            # The DQN logs store time-outs as terminals, so any other end is a checkpoint's edge.
+            has_end=terminated or (ends and not self._is_dqn_replay),
+        )
+        self._empty_episodes += not len(episode)
+        return episode if len(episode) else None
+
+    def _keeps_last(self, rewards: Any, example: dict[str, Any]) -> bool:
+        if self._last_step != "auto" or "episode_return" not in example:
+            return self._last_step == "keep"
+        unexplained = example["episode_return"] - rewards[:-1].sum(dtype=np.float64)
+        return bool(np.all(np.abs(unexplained - rewards[-1]) < 1e-2 * np.abs(rewards[-1])))
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorFlow's and protobuf's errors share no narrower base.
+            cause = f"TensorFlow Datasets cannot read it ({error!s:.300})"
+            remedy = "Copy the folder again, or prepare the dataset anew as TFRecord files"
+            raise DatasetError(self._path, cause, remedy) from error
+
+
+@contextlib.contextmanager
+def _without_the_public_bucket() -> Iterator[None]:
+    """Some releases of TFDS look a dataset up in their bucket, unless this flag is set."""
+    flags = vars(import_extra("tensorflow_datasets.core.utils.gcs_utils", "rlds"))
+    before = flags.get("_is_gcs_disabled")
+    flags["_is_gcs_disabled"] = True
+    try:
+        yield
+    finally:
+        flags["_is_gcs_disabled"] = before
+
+
+def _version_folder(source: str | os.PathLike[str]) -> Path:
+    """The one folder with a dataset_info.json, at or under `source`."""
+    if "://" in str(source):
+        raise UsageError(f"{source} is a URL. Copy the dataset to a local folder first.")
+    path = Path(source).expanduser().absolute()
+    for depth in range(4):  # the root, a dataset, a config, a version
+        found = sorted(file.parent for file in path.glob("*/" * depth + "dataset_info.json"))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            cause = f"it holds {len(found)} datasets, configs or versions"
+            raise DatasetError(path, cause, f"Name one, such as {found[0]}")
+    remedy = "Name a folder that TensorFlow Datasets has prepared"
+    raise MissingFileError(path, "it holds no dataset_info.json", remedy)

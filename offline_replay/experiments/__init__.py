@@ -1,0 +1,1 @@
+"""Many runs: sweeps, reports and the demo."""

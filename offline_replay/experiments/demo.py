@@ -1,0 +1,145 @@
+"""Records Breakout, then trains DQN and CQL on the logs, side by side."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import shutil
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+from offline_replay.errors import DatasetError, OfflineReplayError, require_positive
+from offline_replay.play.environments import Task, create_environment, seed_environment
+from offline_replay.play.playing import require_play_settings, score_games
+from offline_replay.sampling.dataset import open_dataset
+from offline_replay.training.evaluation import evaluate, load_trained
+from offline_replay.training.experiment import train
+from offline_replay.training.files import read_versioned_json, write_atomically
+from offline_replay.training.recording import RandomPlayer, record
+from offline_replay.training.results import read_results
+
+GAME = "Breakout"
+_AGENTS = ("cql", "dqn")  # One worker each. The first shows its progress.
+_NAMES = {"random": "Random play", "behaviour": "Logged play", "dqn": "DQN", "cql": "CQL"}
+_COLOURS = {"random": "0.6", "behaviour": "0.2", "dqn": "C1", "cql": "C0"}
+_RECORDING = "offline_replay.demo_recording"
+
+
+def run_demo(
+    base_dir: Path, seed: int, steps: int, episodes: int, bindings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Writes summary.json and learning_curves.png. Run again, it goes on where it stopped."""
+    seed = require_play_settings(None, seed)
+    require_positive(steps=steps // 2, episodes=episodes)
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawn, _keep_to_half_the_cores, (0,)) as first,
+        ProcessPoolExecutor(1, spawn, _keep_to_half_the_cores, (1,)) as second,
+    ):
+
+        def in_both(job: Callable[..., list[float]], *args: Any) -> list[list[float]]:
+            futures = [pool.submit(job, n, *args) for n, pool in enumerate((first, second))]
+            try:
+                return [future.result() for future in futures]
+            except BrokenProcessPool:
+                message = "A worker was killed, perhaps for memory. The demo needs about 3 GB."
+                raise OfflineReplayError(message) from None
+
+        print(f"1/3 Recording and packing {steps:,} steps of scripted {GAME}", flush=True)
+        logged = in_both(_record, base_dir, seed, steps // 2)
+        if not any(logged):
+            raise OfflineReplayError(f"{steps} steps hold no whole game. Record a few thousand.")
+        print("2/3 Training CQL and, beside it, DQN. These are CQL's scores:", flush=True)
+        in_both(_train, base_dir, seed, bindings)
+        print(f"3/3 Playing {episodes} new games with each final agent", flush=True)
+        random = second.submit(_play_randomly, seed, episodes)
+        cql, dqn = in_both(_score, base_dir, seed, episodes)
+
+    scores = {"random": random.result(), "behaviour": logged[0] + logged[1], "dqn": dqn, "cql": cql}
+    means = {name: statistics.fmean(games) for name, games in scores.items()}
+    summary = {"format": "offline_replay.demo", "version": 1, "game": GAME, "seed": seed}
+    summary |= {**means, "scores": scores}
+    write_atomically(base_dir / "summary.json", json.dumps(summary, indent=1))
+    _draw(base_dir, means)
+    print(f"\n{'Policy':<12}{'Mean score':>12}{'Std. error':>12}{'Games':>7}")
+    for name, games in scores.items():
+        error = statistics.pstdev(games) / max(1, len(games) - 1) ** 0.5
+        print(f"{_NAMES[name]:<12}{means[name]:>12.2f}{error:>12.2f}{len(games):>7}")
+    print(f"\nWrote {base_dir / 'summary.json'} and {base_dir / 'learning_curves.png'}")
+    return summary
+
+
+def _keep_to_half_the_cores(worker: int) -> None:
+    """JAX starts a thread for every core that it sees, and two such processes slow each other."""
+    if hasattr(os, "sched_getaffinity") and len(cores := sorted(os.sched_getaffinity(0))) > 1:
+        os.sched_setaffinity(0, cores[worker::2])
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that they share a GPU
+
+
+def _record(worker: int, base_dir: Path, seed: int, steps: int) -> list[float]:
+    run = base_dir / "data" / GAME / str(worker + 1)
+    asked = {"format": _RECORDING, "version": 1, "seed": seed, "steps": steps}
+    if not run.exists():
+        partial = run.with_name(f".partial-{run.name}")
+        shutil.rmtree(partial, ignore_errors=True)
+        own_seed = (2 * seed + worker) % (1 << 31)
+        scores = record(
+            partial, GAME, policy="scripted", steps=steps, seed=own_seed, show_progress=not worker
+        )
+        write_atomically(partial / "scores.json", json.dumps(asked | {"scores": scores}))
+        partial.rename(run)
+    remedy = "Choose another --base_dir"
+    notes = run / "scores.json"
+    saved = read_versioned_json(notes, _RECORDING, 1, remedy) if notes.exists() else {}
+    if not asked.items() <= saved.items():
+        raise DatasetError(run, "it was not recorded by a demo with this seed and size", remedy)
+    open_dataset(run).transitions().sample(1)  # The first batch packs the frames.
+    return list(saved["scores"])
+
+
+def _train(worker: int, base_dir: Path, seed: int, bindings: Sequence[str]) -> list[float]:
+    agent = _AGENTS[worker]
+    results = train(
+        base_dir / agent,
+        [f"offline_replay/configs/{name}.gin" for name in (agent, "overlays/demo")],
+        bindings,
+        replay_dir=base_dir / "data" / GAME,
+        seed=seed,
+        label=agent,
+        show_progress=not worker,
+    )
+    return results.iterations[-1].eval_returns
+
+
+def _score(worker: int, base_dir: Path, seed: int, episodes: int) -> list[float]:
+    trained = load_trained(base_dir / _AGENTS[worker], seed=seed)
+    return evaluate(trained, episodes, seed, show_progress=not worker)
+
+
+def _play_randomly(seed: int, episodes: int) -> list[float]:
+    environment = create_environment(Task(GAME))
+    seed_environment(environment, seed)
+    player = RandomPlayer(environment, seed)
+    return score_games(environment, player, episodes=episodes, max_steps=None, show_progress=False)
+
+
+def _draw(base_dir: Path, means: dict[str, float]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in _AGENTS:
+        points = [entry for entry in read_results(base_dir / name).iterations if entry.eval_returns]
+        curve = [entry.updates for entry in points], [entry.mean_return for entry in points]
+        axes.plot(*curve, marker="o", color=_COLOURS[name], label=_NAMES[name])
+    for name in ("behaviour", "random"):
+        axes.axhline(means[name], linestyle="--", color=_COLOURS[name], label=_NAMES[name])
+    axes.set(title=f"Learning {GAME} from logs", xlabel="Updates", ylabel="Mean game score")
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.legend()
+    figure.savefig(base_dir / "learning_curves.png", dpi=150)

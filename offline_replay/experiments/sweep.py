@@ -1,0 +1,100 @@
+"""Runs a sweep's jobs, here or on a Dask cluster, and reports on those that finish."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from offline_replay.errors import UsageError, require_positive
+from offline_replay.experiments.report import build_report
+from offline_replay.experiments.report_text import as_markdown
+from offline_replay.experiments.sweep_job import Job, Outcome, Status, is_finished, run_job
+from offline_replay.system import cluster
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import cache_folder
+
+
+def run_sweep(
+    jobs: Sequence[Job], base_dir: Path, workers: int | None = None, scheduler: str | None = None
+) -> list[Outcome]:
+    """One outcome for each job. A failed run stops no other."""
+    if os.name != "posix":
+        raise UsageError("A sweep needs the file locks of Linux or macOS. On Windows, use WSL.")
+    cluster.refuse_both(workers, scheduler)
+    require_positive(workers=1 if workers is None else workers)
+    outcomes = {job.folder: Outcome(Status.SKIPPED) for job in jobs if is_finished(job)}
+    if pending := [job for job in jobs if job.folder not in outcomes]:
+        _say(f"Training {len(pending)} of {len(jobs)} runs. Each has a log under {base_dir}")
+        finished = (
+            _as_finished_here(pending, workers or 1)
+            if scheduler is None
+            else cluster.as_finished(run_job, pending, scheduler, cache_folder(), base_dir)
+        )
+        with contextlib.closing(finished), progress_bar("Sweep", len(pending), "run") as bar:
+            for number, outcome in finished:
+                if isinstance(outcome, cluster.ClusterError):
+                    outcome = Outcome(Status.FAILED, str(outcome))
+                outcomes[pending[number].folder] = outcome
+                line = f"{pending[number]}: {outcome.status.value}. {outcome.problem}"
+                bar.write(line.rstrip(), sys.stderr)
+                bar.update()
+    counts = Counter(outcome.status for outcome in outcomes.values())
+    _say(f"Runs: {', '.join(f'{counts[kind]} {kind.value}' for kind in Status if counts[kind])}.")
+    return [outcomes[job.folder] for job in jobs]
+
+
+def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Path) -> None:
+    """Prints the table of the finished runs, and saves it and their curves in `base_dir`."""
+    from offline_replay.experiments.report_curves import save_curves
+
+    failed = [job for job, end in zip(jobs, outcomes, strict=True) if end.status is Status.FAILED]
+    finished = [job.folder for job in jobs if job not in failed]
+    if not finished:
+        return
+    try:
+        report = build_report(finished)
+    except UsageError:
+        _say("No finished run was evaluated, so there is no report.")
+        return
+    report.notes.extend(f"{job} failed, and is left out." for job in failed)
+    print(table := as_markdown(report), flush=True)
+    (base_dir / "report.md").write_text(table + "\n", encoding="utf-8")
+    save_curves(report, base_dir / "curves.png")
+    _say(f"Wrote report.md and curves.png in {base_dir}")
+
+
+def _as_finished_here(
+    jobs: Sequence[Job], workers: int
+) -> Generator[tuple[int, Outcome], None, None]:
+    stopping = threading.Event()
+    pool = ThreadPoolExecutor(workers)
+    with _sigterm_as_interrupt():
+        try:
+            numbers = {pool.submit(run_job, job, stopping): n for n, job in enumerate(jobs)}
+            for future in as_completed(numbers):
+                yield numbers[future], future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            stopping.set()
+            pool.shutdown()
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """So that `kill` ends the training processes too."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

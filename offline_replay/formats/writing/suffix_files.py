@@ -1,0 +1,69 @@
+"""The files that make up one written suffix."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gzip
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.writing.column_spool import ColumnSpool
+from offline_replay.formats.writing.publishing import FileWriter, holding
+
+
+@dataclasses.dataclass
+class EpisodeMarks:
+    """Where the episodes of the file being written start and end."""
+
+    rows: int = 0
+    ends: list[int] = dataclasses.field(default_factory=list)
+    cut_starts: list[int] = dataclasses.field(default_factory=list)
+    cut_ends: list[int] = dataclasses.field(default_factory=list)
+
+    def add(self, rows: int, steps: int, has_start: bool, has_end: bool) -> None:
+        self.rows += rows
+        self.ends.append(self.rows - 1)
+        if not has_start:
+            self.cut_starts.append(self.rows - steps)
+        if not has_end:
+            self.cut_ends.append(self.rows - 1)
+
+    def noted_in(self, metadata: Metadata) -> Metadata:
+        return dataclasses.replace(
+            metadata, cut_starts=tuple(self.cut_starts), cut_ends=tuple(self.cut_ends)
+        )
+
+
+def suffix_files(
+    columns: Mapping[str, ColumnSpool], marks: EpisodeMarks, metadata: Metadata, stack_size: int
+) -> dict[str, FileWriter]:
+    """How to write each file, by its name with {} for the suffix."""
+    # With a stack of spare rows the file reads as a buffer that has not wrapped, and
+    # invalid_range is the same whatever larger capacity Dopamine loads it into.
+    files: dict[str, FileWriter] = {
+        f"$store$_{name}_ckpt.{{}}.gz": functools.partial(column.write_gzip, spare_rows=stack_size)
+        for name, column in columns.items()
+    }
+    invalid_range = np.arange(marks.rows - 1, marks.rows + stack_size, dtype=np.int64)
+    small = {
+        "metadata_ckpt.{}.json": marks.noted_in(metadata).to_json().encode(),
+        # Plain ints: NumPy 1 cannot unpickle the integers of NumPy 2.
+        "episode_end_indices_ckpt.{}.gz": gzip.compress(pickle.dumps({*marks.ends}, 4), mtime=0),
+        "invalid_range_ckpt.{}.gz": _gzipped_npy(invalid_range),
+        # Last, because Dopamine loads nothing without it.
+        "add_count_ckpt.{}.gz": _gzipped_npy(np.array(marks.rows, np.int64)),
+    }
+    return files | {name: holding(data) for name, data in small.items()}
+
+
+def _gzipped_npy(array: NDArray[Any]) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array)
+    return gzip.compress(file.getvalue(), mtime=0)

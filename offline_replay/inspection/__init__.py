@@ -1,0 +1,1 @@
+"""Looking at data, and looking after the cache."""

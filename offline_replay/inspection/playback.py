@@ -1,0 +1,122 @@
+"""Turns an episode into captioned pictures, and those into a video."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from offline_replay.dataset.episode import Episode
+from offline_replay.dataset.selection import Selection
+from offline_replay.errors import DatasetError, UsageError, require_positive
+from offline_replay.formats.games import action_names
+from offline_replay.system.arrays import Array
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.video import video_writer
+
+_WIDTH = 336  # four times an Atari frame, and room for the longest caption
+_CAPTION_HEIGHT = 52
+_MARGIN = 10
+_SMALLEST_PICTURE = 5
+_CHUNK_BYTES = 4 << 20
+_PANEL, _TEXT, _QUIET = (24, 26, 32), (240, 240, 240), (160, 165, 175)
+_GAIN, _LOSS, _BAR = (110, 225, 130), (255, 120, 110), (90, 160, 240)
+
+
+def choose_episode(dataset: Selection, number: int | None = None, best: bool = False) -> int:
+    """`number`, or the episode with the highest return, or else the first complete one."""
+    episodes = dataset.episodes
+    if best:
+        if not episodes.complete.any():
+            raise UsageError("No episode is complete, so none has a return. Use --episode.")
+        return int(np.nanargmax(episodes.returns))
+    if number is None:
+        number = int(episodes.complete.argmax()) if len(episodes) else 0
+    episodes[number]  # says so if there is none
+    return number % len(episodes)
+
+
+def write_episode(episode: Episode, path: Path, fps: float, max_steps: int | None = None) -> int:
+    """Returns the number of pictures written."""
+    if max_steps is not None:
+        require_positive(max_steps=max_steps)
+    steps = min(len(episode), max_steps or len(episode))
+    with video_writer(path, fps) as add, progress_bar("Drawing", steps, "step") as bar:
+        for picture in captioned_pictures(episode, steps):
+            add(picture)
+            bar.update()
+    return steps
+
+
+def captioned_pictures(episode: Episode, steps: int) -> Iterator[Array]:
+    font = ImageFont.load_default(15)
+    for step, (frame, caption) in enumerate(
+        zip(_frames(episode, steps), captions(episode), strict=False)
+    ):
+        image = Image.fromarray(frame)
+        scale = max(1, _WIDTH // image.width)
+        image = image.resize((scale * image.width, scale * image.height), Image.Resampling.NEAREST)
+        width, top = max(_WIDTH, image.width), image.height
+        picture = Image.new("RGB", (width, top + _CAPTION_HEIGHT), _PANEL)
+        picture.paste(image, ((width - image.width) // 2, 0))
+        draw = ImageDraw.Draw(picture)
+        draw.rectangle((0, top, width * (step + 1) // len(episode), top + 2), _BAR)
+        count, action, reward, total = caption
+        tint = _GAIN if "+" in reward[:8] else _LOSS if "-" in reward[:8] else _QUIET
+        draw.text((_MARGIN, top + 22), action, _TEXT, font, "ls")
+        draw.text((width - _MARGIN, top + 22), reward, tint, font, "rs")
+        draw.text((_MARGIN, top + 43), count, _QUIET, font, "ls")
+        draw.text((width - _MARGIN, top + 43), total, _QUIET, font, "rs")
+        yield np.asarray(picture)
+
+
+def captions(episode: Episode) -> Iterator[tuple[str, str, str, str]]:
+    """For each step: its number, the action taken on seeing its frame, the reward, their sum."""
+    checkpoint = episode.checkpoint
+    names = action_names(episode.game, checkpoint.full_action_set)
+    has_rewards = "reward" in checkpoint.schema
+    rewards = (
+        episode.rewards.reshape(len(episode), -1).sum(axis=1, dtype=float) if has_rewards else None
+    )
+    total, label = 0.0, "clipped total" if checkpoint.rewards_clipped else "total"
+    for step, action in enumerate(episode.actions.reshape(len(episode), -1)):
+        if len(action) == 1 and action.dtype.kind in "iu":
+            name = names[action[0]] if 0 <= action[0] < len(names) else f"action {action[0]}"
+        else:
+            name = "action " + " ".join(f"{part:.2g}" for part in action[:4].tolist())
+            name += " ..." if len(action) > 4 else ""
+        count = f"step {step + 1:,} of {len(episode):,}"
+        if rewards is None:
+            yield count, name, "", ""
+        else:
+            total += rewards[step]
+            reward = f"{rewards[step]:+.4g}" if rewards[step] else "0"
+            yield count, name, f"reward {reward}", f"{label} {total:g}"
+
+
+def _frames(episode: Episode, steps: int) -> Iterator[Array]:
+    """As uint8, grey or RGB. Other dtypes are stretched over their range in these steps."""
+    first = episode.frames(0, 1)[0]
+    shape = first.shape[:2] if first.shape[2:] == (1,) else first.shape
+    if len(shape) < 2 or shape[2:] not in ((), (3,)) or min(shape[:2]) < _SMALLEST_PICTURE:
+        raise DatasetError(
+            episode.checkpoint.files.columns["observation"],
+            f"its observations have shape {first.shape}, so they are not grey or RGB pictures",
+            "Look at episode.observations from Python instead",
+        )
+    size = max(1, _CHUNK_BYTES // first.nbytes)
+
+    def chunks() -> Iterator[Array]:
+        for start in range(0, steps, size):
+            yield episode.frames(start, min(start + size, steps)).reshape(-1, *shape)
+
+    if first.dtype == np.uint8:
+        yield from (frame for chunk in chunks() for frame in chunk)
+        return
+    numbers = (np.nan_to_num(chunk.astype(float), posinf=0, neginf=0) for chunk in chunks())
+    extremes = np.array([(chunk.min(), chunk.max()) for chunk in numbers])
+    for chunk in chunks():
+        stretched = np.interp(chunk, (extremes.min(), extremes.max()), (0, 255))
+        yield from np.nan_to_num(stretched).astype(np.uint8)

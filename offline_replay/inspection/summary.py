@@ -1,0 +1,166 @@
+"""The figures of each checkpoint, found without unzipping its frames."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_replay.dataset.checkpoint import Checkpoint, open_checkpoint
+from offline_replay.dataset.opening import Outline, warn_about
+from offline_replay.errors import CacheError, DatasetError, warn
+from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import NpyReader
+from offline_replay.storage import cache
+from offline_replay.system.all_cores import run_on_all_cores
+from offline_replay.system.arrays import Array
+
+FORMAT = "offline_replay.inspect"
+VERSION = 1
+
+_MAX_COUNTED_ACTIONS = 1000
+_QUICKLY_READ_BYTES = 64 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Returns:
+    """Over complete episodes only."""
+
+    mean: float
+    min: float
+    lower_quartile: float
+    median: float
+    upper_quartile: float
+    max: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """None is what is not known. After an `error`, that is everything below it."""
+
+    folder: str
+    game: str | None
+    run: str | None
+    suffix: int
+    layout: str
+    error: DatasetError | None = None
+    rows: int | None = None
+    steps: int | None = None
+    episodes: int | None = None
+    complete_episodes: int | None = None
+    terminals: int | None = None
+    reward_sum: float | None = None
+    rewards_clipped: bool | None = None
+    returns: Returns | None = None
+    action_counts: list[int] | None = None
+    full_action_set: bool | None = None
+    columns: dict[str, dict[str, Any]] | None = None  # each one's row shape and dtype
+    file_bytes: int | None = None
+    frame_bytes: int | None = None  # once unzipped; None where the frames are absent
+    cache: str | None = None
+    packed_bytes: int | None = None
+
+
+def summarise(found: Sequence[CheckpointFiles]) -> list[Summary]:
+    """A damaged checkpoint gives a summary too, which holds the error."""
+    results = run_on_all_cores(lambda files, _: _summarise(files), found, "Inspecting")
+    warn_about(outline for _, outline in results)
+    return [summary for summary, _ in results]
+
+
+def as_json(summaries: Sequence[Summary]) -> dict[str, Any]:
+    checkpoints = []
+    for summary in summaries:
+        fields = dataclasses.asdict(summary)
+        if error := summary.error:
+            fields["error"] = {"path": error.path, "cause": error.cause, "remedy": error.remedy}
+        checkpoints.append(fields)
+    return {"format": FORMAT, "version": VERSION, "checkpoints": checkpoints}
+
+
+def _summarise(files: CheckpointFiles) -> tuple[Summary, Outline | None]:
+    names = Summary(str(files.folder), files.game, files.run, files.suffix, files.layout.value)
+    try:
+        checkpoint = open_checkpoint(files)
+        figures = _figures(checkpoint) | _storage(checkpoint)
+    except DatasetError as error:
+        # A copy, because the traceback holds the checkpoint's arrays.
+        return dataclasses.replace(names, error=type(error)(*error.args)), None
+    return dataclasses.replace(names, **figures), Outline.of(checkpoint)
+
+
+def _figures(checkpoint: Checkpoint) -> dict[str, Any]:
+    episodes, has_rewards = checkpoint.episodes, "reward" in checkpoint.schema
+    return {
+        "rows": checkpoint.rows,
+        "steps": checkpoint.steps,
+        "episodes": len(episodes),
+        "complete_episodes": int(episodes.complete.sum()),
+        "terminals": int(episodes.terminated.sum()),
+        "reward_sum": float(episodes.reward_sum.sum()) if has_rewards else None,
+        "rewards_clipped": checkpoint.rewards_clipped,
+        "returns": _returns(episodes.reward_sum[episodes.complete]) if has_rewards else None,
+        "action_counts": _action_counts(checkpoint),
+        "full_action_set": checkpoint.full_action_set,
+        "columns": {
+            name: {"shape": list(shape), "dtype": str(dtype)}
+            for name, (shape, dtype) in checkpoint.schema.items()
+        },
+    }
+
+
+def _returns(returns: Array) -> Returns | None:
+    if not len(returns):
+        return None
+    return Returns(float(returns.mean()), *np.quantile(returns, [0, 0.25, 0.5, 0.75, 1]).tolist())
+
+
+def _action_counts(checkpoint: Checkpoint) -> list[int] | None:
+    shape, dtype = checkpoint.schema["action"]
+    if shape not in ((), (1,)) or dtype.kind not in "iu":
+        return None
+    actions = checkpoint.ring.in_time_order(checkpoint.columns["action"].reshape(-1))
+    if actions.min(initial=0) < 0 or actions.max(initial=0) >= _MAX_COUNTED_ACTIONS:
+        return None
+    counts = np.bincount(actions.astype(np.intp), minlength=1)
+    counts[0] -= len(actions) - checkpoint.steps  # the padding, whose actions are all 0
+    return [int(count) for count in counts]
+
+
+def _storage(checkpoint: Checkpoint) -> dict[str, Any]:
+    files, frames = checkpoint.files, checkpoint.frames
+    sizes = [location.size() for location in (files.columns | files.records).values()]
+    facts: dict[str, Any] = {"file_bytes": None if None in sizes else sum(filter(None, sizes))}
+    if frames is None:
+        return facts
+    try:
+        state, packed = cache.look_up(frames.source)
+    except CacheError as error:  # a cache that cannot be read is no fault of the data
+        warn(f"{error.path}: {error.cause}.")
+        state, packed = cache.State.ABSENT, None
+    if state is not cache.State.CURRENT:
+        _look_for_truncation(frames.source)
+    return facts | {
+        "frame_bytes": frames.header.nbytes,
+        "cache": state.value,
+        "packed_bytes": len(packed.content) if packed else None,
+    }
+
+
+def _look_for_truncation(source: Location) -> None:
+    if not source.is_local:
+        return
+    with NpyReader(source) as reader:
+        if reader.ends_as_expected():
+            return
+        if reader.header.nbytes <= _QUICKLY_READ_BYTES:
+            for _ in reader.chunks(f"Checking {source.name}"):
+                pass
+        else:
+            warn(
+                f"{source} is truncated, unless it is a gzip of several members. "
+                "Run `offline-replay verify` to find out."
+            )

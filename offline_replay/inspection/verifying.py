@@ -1,0 +1,211 @@
+"""Reads every byte of a checkpoint, and lists all that is wrong with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint
+from offline_replay.dataset.opening import Outline, warn_about
+from offline_replay.dataset.ring import find_ring
+from offline_replay.errors import COPY_AGAIN, CacheError, DatasetError, warn
+from offline_replay.formats import games
+from offline_replay.formats.checkpoint_content import ONE_SOURCE, Content, read_content
+from offline_replay.formats.layouts import CheckpointFiles, Layout
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import NpyReader
+from offline_replay.storage import cache
+from offline_replay.storage.frames import PackedFrames
+from offline_replay.storage.packed_file import PackedFile
+from offline_replay.storage.packing import find_blanks
+from offline_replay.system.all_cores import OnProgress
+from offline_replay.system.arrays import Array
+
+_CHUNK_BYTES = 4 << 20
+
+
+@dataclasses.dataclass
+class Verdict:
+    files: CheckpointFiles
+    problems: list[DatasetError] = dataclasses.field(default_factory=list)
+    doubts: list[str] = dataclasses.field(default_factory=list)  # odd, but sound data can be so
+    outline: Outline | None = None  # None where damage hides the episodes
+    steps: int = 0
+
+
+def verify_checkpoint(files: CheckpointFiles, on_progress: OnProgress = lambda _: None) -> Verdict:
+    """Writes nothing, and holds no frames. Arguments and result pickle."""
+    verdict = Verdict(files)
+    problems = verdict.problems
+    content = read_content(files, problems)
+    frames = None
+    if source := files.columns.get("observation"):
+        try:
+            frames = _ScannedFrames(source, on_progress)
+            _check_packed_copy(frames)
+        except DatasetError as error:
+            problems += [error] if str(error) not in map(str, problems) else []
+    else:
+        problems.append(files.missing("observation"))
+    _check_rows(content, frames if content.observations else None, verdict)
+    return verdict
+
+
+def all_problems(verdicts: Sequence[Verdict]) -> list[DatasetError]:
+    """Those of each checkpoint and those between them. Doubts become warnings."""
+    problems = []
+    first_of: dict[tuple[Location, str], Outline] = {}
+    for verdict in verdicts:
+        problems += sorted(verdict.problems, key=lambda problem: problem.path)
+        for doubt in verdict.doubts:
+            warn(doubt)
+        if (outline := verdict.outline) is None:
+            continue
+        for name, (shape, dtype) in outline.schema.items():
+            first = first_of.setdefault((verdict.files.folder, name), outline)
+            usual_shape, usual_dtype = first.schema[name]
+            if shape != usual_shape or (name == "observation" and dtype != usual_dtype):
+                cause = (
+                    f"its rows are {dtype} {shape}, but those of suffix {first.files.suffix} "
+                    f"are {usual_dtype} {usual_shape}"
+                )
+                remedy = "Keep different datasets in different folders"
+                problems.append(DatasetError(verdict.files.columns[name], cause, remedy))
+    warn_about(verdict.outline for verdict in verdicts)
+    return problems
+
+
+class _ScannedFrames(PackedFrames):
+    """What one pass over the source shows, so that nothing needs packing."""
+
+    def __init__(self, source: Location, on_progress: OnProgress) -> None:
+        with NpyReader(source) as reader:
+            super().__init__(source, reader.header)
+            self.blank, self.checksum = np.zeros(self.header.rows, bool), 0
+            step = max(1, _CHUNK_BYTES // self.header.row_bytes)
+            for start in range(0, self.header.rows, step):
+                chunk = reader.read_rows(step)
+                self.blank[start : start + step] = find_blanks(chunk)
+                self.checksum = zlib_ng.crc32(chunk.reshape(-1).view(np.uint8).data, self.checksum)
+                on_progress(start / self.header.rows)
+
+    def all_blanks(self) -> Array:
+        return self.blank
+
+    def knows_blanks(self) -> bool:
+        return True
+
+
+def _check_packed_copy(frames: _ScannedFrames) -> None:
+    if cache.look_up(frames.source)[0] in (cache.State.ABSENT, cache.State.OUT_OF_DATE):
+        return
+    path = cache.packed_path(frames.source)
+    try:
+        packed = PackedFile(path)
+        checksum, blanks = packed.content_checksum(), packed.blanks()
+    except CacheError as error:
+        cause = f"this packed copy of {frames.source} is damaged: {error.cause}"
+        raise CacheError(path, cause, error.remedy) from None
+    if checksum != frames.checksum or not np.array_equal(blanks, frames.blank):
+        cause = f"this packed copy holds other frames than {frames.source}"
+        raise CacheError(path, cause, "Delete it; it is packed again on next use")
+
+
+def _check_rows(content: Content, frames: _ScannedFrames | None, verdict: Verdict) -> None:
+    """Makes each check for which enough of the files are sound."""
+    files = content.files
+    damaged = {problem.path for problem in verdict.problems}
+    names = {*files.columns, *files.records, *files.absent()}
+    lost = {name for name in names if str(files.expected(name)) in damaged}
+    if not content.rows or "add_count" in lost or (content.add_count is None and "action" in lost):
+        return
+    filled = find_ring(content, []).filled
+    verdict.problems += _impossible_values(content, filled, "metadata" not in lost)
+    if lost & {"action", "terminal", "invalid_range", "episode_end_indices", "metadata"}:
+        return
+    if "reward" in content.columns:  # reported above, and no reason to stop
+        np.nan_to_num(content.columns["reward"], copy=False, posinf=0, neginf=0)
+    try:
+        checkpoint = build_checkpoint(content, frames)
+    except DatasetError as error:
+        verdict.problems.append(error)
+        return
+    verdict.outline, verdict.steps = Outline.of(checkpoint), checkpoint.steps
+    if frames:
+        _check_blanks(checkpoint, checkpoint.ring.in_time_order(frames.blank), verdict)
+
+
+def _impossible_values(content: Content, filled: int, knows_game: bool) -> Iterator[DatasetError]:
+    rewards, actions = content.columns.get("reward"), content.columns.get("action")
+    if rewards is not None and len(bad := _rows_with(~np.isfinite(rewards[:filled]))):
+        cause = f"{len(bad):,} of its rewards are NaN or infinite, the first in row {bad[0]:,}"
+        yield DatasetError(content.files.columns["reward"], cause, COPY_AGAIN)
+    if actions is None or actions.dtype.kind not in "iu" or actions.ndim != 1 or not knows_game:
+        return
+    count = _action_count(content)
+    if count and len(bad := _rows_with((actions[:filled] < 0) | (actions[:filled] >= count))):
+        yield DatasetError(
+            content.files.columns["action"],
+            f"{len(bad):,} of its actions are outside the game's set of {count}, "
+            f"the first being {actions[bad[0]]} in row {bad[0]:,}",
+            "Check that the folder is named for the right game, or copy the file again",
+        )
+
+
+def _action_count(content: Content) -> int | None:
+    metadata, game = content.metadata, games.find_game(content.files.game or "")
+    if metadata and metadata.num_actions:
+        return metadata.num_actions
+    if game is None:
+        return None
+    is_full = metadata.full_action_set if metadata else content.files.layout is Layout.SHARDS
+    return len(games.FULL_ACTION_NAMES if is_full else games.minimal_actions(game))
+
+
+def _check_blanks(checkpoint: Checkpoint, blank: Array, verdict: Verdict) -> None:
+    """`blank` is in time order. Padding must be blank, and steps must not look like padding."""
+    files, ring, episodes = checkpoint.files, checkpoint.ring, checkpoint.episodes
+    source = files.columns["observation"]
+    edges = np.zeros(ring.filled + 1, np.int8)
+    edges[episodes.start] += 1
+    edges[episodes.start + episodes.length] -= 1
+    is_step = edges.cumsum(dtype=np.int8)[:-1] > 0
+    if len(bad := np.flatnonzero(~is_step & ~blank)):
+        cause = (
+            f"{len(bad):,} padding rows hold frames that are not blank, the first in row "
+            f"{ring.slot(bad[0]):,}, so the frames do not belong with the other columns"
+        )
+        verdict.problems.append(DatasetError(source, cause, ONE_SOURCE))
+    if not checkpoint.padding:
+        return
+    changes = np.diff((is_step & blank).astype(np.int8), prepend=0, append=0)
+    starts, stops = np.flatnonzero(changes).reshape(-1, 2).T
+    busy = np.zeros(ring.filled, bool)
+    for name in {"action", "reward", "terminal"} & checkpoint.columns.keys():
+        busy[_rows_with(ring.in_time_order(checkpoint.columns[name]) != 0)] = True
+    busy_before = np.append(0, busy.cumsum())
+    # Some games do show a black screen, but hardly for just this long, with no action taken.
+    is_padding = (stops - starts == checkpoint.padding) & (
+        busy_before[starts] == busy_before[stops]
+    )
+    is_padding &= checkpoint.padding > 1 or checkpoint.schema["observation"][0] == (84, 84)
+    if len(bad := starts[is_padding]):
+        cause = (
+            f"{len(bad):,} runs of blank frames lie among real steps, the first in row "
+            f"{ring.slot(bad[0]):,}. They look like the padding after time-outs that were never "
+            "marked, and would be sampled as steps"
+        )
+        remedy = "Copy this suffix's episode_end_indices file too, or leave the suffix out"
+        verdict.problems.append(DatasetError(source, cause, remedy))
+    if len(odd := starts[~is_padding & (stops - starts >= max(checkpoint.padding, 2))]):
+        verdict.doubts.append(
+            f"{source}: {len(odd):,} runs of blank frames lie among real steps, the first in row "
+            f"{ring.slot(odd[0]):,}. That is sound only if the game shows a black screen."
+        )
+
+
+def _rows_with(marks: Array) -> Array:
+    return np.flatnonzero(marks.any(axis=tuple(range(1, marks.ndim))))

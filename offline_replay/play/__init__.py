@@ -1,0 +1,1 @@
+"""Environments, and playing policies in them."""

@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.errors import MissingExtraError
+from tests.training.runs import python
+
+
+def test_the_stand_in_for_baselines_fails_clearly_when_used():
+    compat.repair()
+    from dopamine.discrete_domains import atari_lib
+
+    with pytest.raises(MissingExtraError, match="use_ppo_preprocessing"):
+        atari_lib.create_atari_environment("Pong", use_ppo_preprocessing=True)
+
+
+def test_opencv_without_its_libraries_gets_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(MissingExtraError, match="opencv-python-headless"):
+        compat.repair.__wrapped__()
+
+
+def test_keras_3_already_in_use_is_an_error_and_not_a_frozen_target_network():
+    code = (
+        "import tensorflow as tf; tf.keras.Model\n"
+        "from offline_replay.adapters.dopamine import compat; compat.repair_tensorflow_agents()"
+    )
+    process = python("-c", code, TF_USE_LEGACY_KERAS="0")
+    assert "UsageError: Dopamine's TensorFlow agents need Keras 2" in process.stderr

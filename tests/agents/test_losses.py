@@ -1,0 +1,139 @@
+"""Each expected value is worked out in the test, by arithmetic or by plain loops."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pytest import approx
+
+from offline_replay.agents import losses, objectives
+from offline_replay.agents.networks import Output
+
+KEY = jax.random.PRNGKey(3)
+a = jnp.array
+
+
+def huber(error):
+    return error**2 / 2 if abs(error) <= 1 else abs(error) - 0.5
+
+
+def pinball(predictions, levels, targets):
+    pairs = [(t - p, tau) for p, tau in zip(predictions, levels, strict=True) for t in targets]
+    return sum((tau if e >= 0 else 1 - tau) * huber(e) for e, tau in pairs) / len(targets)
+
+
+def table(*rows, features=((1.0, 2.0), (3.0, -4.0))):
+    """A network whose state is a row number."""
+    return lambda states: Output(a(rows)[states], a(features)[states])
+
+
+def one_step(action=0, reward=1.0, discount=0.5):
+    return objectives.Batch(a([0]), a([action]), a([reward]), a([discount]), a([1]))
+
+
+def loss_of(objective, online, target, **step):
+    return float(objective.loss(online, target, one_step(**step), KEY)[0])
+
+
+def test_td_is_quadratic_then_linear_and_stops_at_terminals():
+    q, next_q = a([[1.0, 9.0], [9.0, 1.0], [0.0, 0.0]]), a([[1.0, 0.0], [2.0, 8.0], [7.0, 7.0]])
+    found = losses.td(q, a([0, 1, 0]), a([1.0, 0.0, -1.0]), a([0.5, 0.5, 0.0]), next_q)
+    assert found.tolist() == approx([0.125, 2.5, 0.5])
+
+
+def test_no_gradient_reaches_a_target():
+    ones, support = jnp.ones((1, 3)), a([-1.0, 0.0, 1.0])
+    for loss in (
+        lambda x: losses.td(0 * ones, a([0]), a([1.0]), a([0.9]), x),
+        lambda x: losses.quantile_huber(0 * ones, a([0.2, 0.5, 0.8]), x),
+        lambda x: losses.categorical(0 * ones, a([0.0]), a([0.9]), x, support),
+    ):
+        assert not jax.grad(lambda x, loss=loss: loss(x).sum())(ones).any()
+
+
+def test_quantile_loss_sums_predictions_and_averages_targets():
+    found = losses.quantile_huber(a([[0.0, 1.0]]), a([0.25, 0.75]), a([[0.5, 3.0, -1.0]]))
+    low = 0.25 * 0.125 + 0.25 * 2.5 + 0.75 * 0.5
+    high = 0.25 * 0.125 + 0.75 * 1.5 + 0.25 * 1.5
+    assert found[0] == approx((low + high) / 3)
+
+
+@pytest.mark.parametrize(
+    ("reward", "discount", "projected"),
+    [(0.5, 0.5, [0, 0.2 + 0.15, 0.15 + 0.5]), (-0.25, 0.0, [0.25, 0.75, 0]), (9.0, 1.0, [0, 0, 1])],
+)
+def test_categorical_projection(reward, discount, projected):
+    logits, support = jnp.log(a([[0.1, 0.3, 0.6]])), a([-1.0, 0.0, 1.0])
+    found = losses.categorical(logits, a([reward]), a([discount]), a([[0.2, 0.3, 0.5]]), support)
+    assert found[0] == approx(-np.dot(projected, np.log([0.1, 0.3, 0.6])), rel=1e-5)
+
+
+def test_dqn_takes_the_target_networks_own_maximum():
+    online, target = table([[1.0], [0.0]], [[9.0], [0.0]]), table([[0.0], [0.0]], [[2.0], [6.0]])
+    assert loss_of(objectives.DQN(), online, target) == approx(huber(1 + 0.5 * 6 - 1))
+
+
+def test_dr3_adds_the_overlap_of_online_features():
+    online = table([[1.0], [0.0]], [[9.0], [0.0]])
+    target = table([[0.0], [0.0]], [[2.0], [6.0]], features=[[50.0, 50.0]] * 2)
+    assert loss_of(objectives.DR3(), online, target) == approx(2.5 + 0.1 * abs(3 - 8))
+    overlap = jax.grad(lambda x, y: losses.feature_overlap(x, y).sum(), (0, 1))
+    assert [g.tolist() for g in overlap(a([[1.0, 2.0]]), a([[3.0, -4.0]]))] == [
+        [[-3, 4]],
+        [[-1, -2]],
+    ]
+
+
+def test_rem_mixes_both_networks_alike_and_then_takes_the_maximum():
+    w, v = losses.random_mixture(KEY, 2).tolist()
+    assert w + v == approx(1) and min(w, v) > 0 and w != v
+    online = table([[1.0, 3.0], [0.0, 0.0]], [[0.0, 0.0]] * 2)
+    target = table([[0.0, 0.0]] * 2, [[8.0, 0.0], [0.0, 8.0]])
+    expected = huber(1 + 0.5 * max(8 * w, 8 * v) - (w + 3 * v))
+    assert loss_of(objectives.REM(2), online, target) == approx(expected, rel=1e-5)
+
+
+def test_qr_dqn_and_cql():
+    online = table([[0.0, 2.0], [3.0, 3.0]], [[0.0, 0.0]] * 2)
+    target = table([[0.0, 0.0]] * 2, [[-9.0, 9.0], [1.0, 4.0]])  # the second has the higher mean
+    regression = pinball([0, 2], [0.25, 0.75], [1.5, 3])
+    assert loss_of(objectives.QRDQN(2), online, target) == approx(regression)
+    penalty = math.log(math.exp(1) + math.exp(3)) - 1
+    assert loss_of(objectives.CQL(2, alpha=4), online, target) == approx(regression + 4 * penalty)
+
+
+def test_c51_follows_the_action_with_the_best_expected_return():
+    def logits(*rows):
+        return table(*np.log(rows).tolist())
+
+    flat = [[1 / 3] * 3] * 2
+    online = logits([[0.1, 0.3, 0.6], flat[0]], flat)
+    target = logits(flat, [[0.9, 0.05, 0.05], [0.2, 0.3, 0.5]])
+    c51 = objectives.C51(3, -1.0, 1.0)
+    expected = -0.35 * math.log(0.3) - 0.65 * math.log(0.6)
+    assert loss_of(c51, online, target, reward=0.5) == approx(expected, rel=1e-5)
+    assert c51.action_values(target, a([1]), KEY)[0].tolist() == approx([-0.85, 0.3], rel=1e-5)
+
+
+def test_iqn_regresses_at_the_levels_that_it_drew():
+    drawn = {}
+
+    def network(name, slope):
+        def apply(states, levels):
+            drawn[name] = levels[0].tolist()
+            return Output(jnp.stack([slope * levels, slope * levels + 5], axis=1), None)
+
+        return apply
+
+    found = loss_of(objectives.IQN(2, 3, 4), network("online", 2), network("target", 3))
+    targets = [1 + 0.5 * (3 * level + 5) for level in drawn["target"][4:]]
+    assert (len(drawn["online"]), len(targets)) == (2, 3)
+    expected = pinball([2 * level for level in drawn["online"]], drawn["online"], targets)
+    assert found == approx(expected, rel=1e-5)
+
+
+def test_cloning_is_cross_entropy():
+    online = table([[0.0], [math.log(3)]], [[0.0], [0.0]])
+    assert loss_of(objectives.BC(), online, None, action=1) == approx(-math.log(0.75), rel=1e-5)

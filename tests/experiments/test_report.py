@@ -1,0 +1,174 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from offline_replay.cli.main import main
+from offline_replay.errors import DatasetError, UsageError
+from offline_replay.experiments.report import build_report
+from offline_replay.experiments.report_curves import draw_curves
+from offline_replay.experiments.report_text import as_markdown
+from offline_replay.training.results import Iteration, Results, write_results
+
+
+def write_run(folder, scores, game="Pong", config="cql", seed=0, asked=None, step=1000):
+    """Each evaluation has two episodes, whose mean is the score."""
+    iterations = [
+        Iteration(i, step * (i + 1), [] if score is None else [score - 1, score + 1])
+        for i, score in enumerate(scores)
+    ]
+    folder.mkdir(parents=True)
+    write_results(folder, Results(game, config, seed, asked or len(scores), iterations))
+    return folder
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    root = tmp_path / "runs"
+    for seed, final in {0: 10, 1: 0, 2: 0, 3: 0, 10: 0}.items():
+        write_run(root / "a" / str(seed), [50, 3 * final], seed=seed)
+    write_run(root / "b" / "deep" / "er", [1, -2.5], config="dqn")
+    write_run(root / "c", [1000, 2000], game="Seaquest")
+    return root
+
+
+def test_table_has_a_row_for_each_game_and_config(runs, capsys):
+    assert main(["report", str(runs)]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "| Game     | Config | Updates | Seeds          | Final scores             |   IQM "
+        "| 95% interval |",
+        "| -------- | ------ | ------: | -------------- | ------------------------ | ----: "
+        "| ------------ |",
+        "| Pong     | cql    |   2,000 | 0, 1, 2, 3, 10 | 30.0, 0.0, 0.0, 0.0, 0.0 |   0.0 "
+        "| 0.0 to 20.0  |",
+        "| Pong     | dqn    |   2,000 | 0              | -2.50                    | -2.50 "
+        "| n/a          |",
+        "| Seaquest | cql    |   2,000 | 0              | 2000                     |  2000 "
+        "| n/a          |",
+    ]
+    with Image.open("curves.png") as picture:
+        assert picture.format == "PNG"
+
+
+def test_json_holds_the_same_numbers_and_the_curve(runs, capsys):
+    assert main(["report", str(runs), "--json", "--no-curves"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["format"], report["version"]) == ("offline_replay.report", 1)
+    first = report["groups"][0]
+    assert [run["seed"] for run in first["runs"]] == [0, 1, 2, 3, 10]
+    assert (first["scores"], first["iqm"], first["interval"]) == ([30, 0, 0, 0, 0], 0, [0, 20])
+    assert [(point["updates"], point["iqm"]) for point in first["curve"]] == [(1000, 50), (2000, 0)]
+    assert not (runs.parent / "curves.png").exists()
+
+
+def test_a_run_counts_once_however_it_is_named(runs):
+    (runs / "latest").symlink_to(runs / "c")
+    (runs / "a" / "loop").symlink_to(runs)
+    report = build_report([runs, runs / "c", "runs/c/results.json"])
+    assert [len(group.runs) for group in report.groups] == [5, 1, 1]
+
+
+def test_runs_of_unequal_length_are_kept_apart(tmp_path):
+    write_run(tmp_path / "0", [1, 2, 3], seed=0)
+    write_run(tmp_path / "1", [1, 2, 5], seed=1)
+    write_run(tmp_path / "2", [70], seed=2, asked=3)
+    report = build_report([tmp_path])
+    assert [(g.final.updates, g.final.scores) for g in report.groups] == [
+        (3000, [3, 5]),
+        (1000, [70]),
+    ]
+    text = as_markdown(report)
+    assert "differ in length" in text
+    assert f"{tmp_path / '2'} is unfinished: 1 of 3" in text
+    assert "plain mean" in text
+    assert [line.get_linestyle() for line in draw_curves(report).axes[0].lines] == ["-", ":"]
+
+
+def test_curves_line_up_by_updates_and_not_by_iteration(tmp_path):
+    write_run(tmp_path / "0", [1, 2, 3, 4], seed=0, step=500)
+    write_run(tmp_path / "1", [10, 20], seed=1)
+    report = build_report([tmp_path])
+    assert [point.scores for point in report.groups[0].curve] == [[2, 10], [4, 20]]
+    assert "every run was evaluated" in report.notes[0]
+
+
+def test_runs_of_no_known_game_are_not_pooled(tmp_path):
+    write_run(tmp_path / "0", [1], game=None, seed=None)
+    write_run(tmp_path / "1", [900], game=None, seed=1)
+    assert [group.final.scores for group in build_report([tmp_path]).groups] == [[1], [900]]
+
+
+def test_a_repeated_seed_is_pointed_out(tmp_path):
+    write_run(tmp_path / "alpha_1", [1], seed=7)
+    write_run(tmp_path / "alpha_4", [2], seed=7)
+    assert "same seed (7)" in build_report([tmp_path]).notes[0]
+
+
+@pytest.mark.parametrize("scores", [[], [None], [float("nan")], [float("inf"), 1]])
+def test_a_run_without_usable_scores_is_named_and_left_out(tmp_path, scores):
+    bad = write_run(tmp_path / "bad", scores, seed=1, asked=2)
+    with pytest.raises(UsageError, match="No run has a score"):
+        build_report([tmp_path])
+    write_run(tmp_path / "good", [5])
+    report = build_report([tmp_path])
+    assert report.groups[0].final.scores == [5]
+    assert report.notes[0].startswith(f"{bad} is left out")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("}", "", "not valid JSON"),
+        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"updates": 1000', '"updates": "many"', "wrong type"),
+        ('"Seaquest"', "[]", "wrong type"),
+    ],
+)
+def test_a_damaged_file_is_named(runs, old, new, cause):
+    file = runs / "c" / "results.json"
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(DatasetError, match=cause) as raised:
+        build_report([runs])
+    assert raised.value.path == str(file)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["runs", "absent"], "absent: it does not exist"),
+        (["empty"], "empty: it holds no results.json"),
+        (["runs", "--curves", "runs/c/results.json"], "ends in .png"),
+        (["runs", "--seed=-1"], "at least 0"),
+    ],
+)
+def test_bad_arguments_give_one_line(runs, capsys, words, message):
+    (runs.parent / "empty").mkdir()
+    assert main(["report", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_picture_shows_the_reports_numbers(runs):
+    pong, seaquest = draw_curves(build_report([runs])).axes
+    assert (pong.get_title(), seaquest.get_title()) == ("Pong", "Seaquest")
+    assert pong.lines[0].get_xydata().tolist() == [[1000, 50], [2000, 0]]
+    band = {tuple(corner) for corner in pong.collections[0].get_paths()[0].vertices}
+    assert band == {(1000, 50), (2000, 0), (2000, 20)}
+    assert pong.lines[0].get_color() == seaquest.lines[0].get_color() != pong.lines[1].get_color()
+
+
+def test_odd_labels_break_neither_table_nor_picture(tmp_path, capsys):
+    write_run(tmp_path / "run", [1], config=r"a|b $\oops$")
+    assert main(["report", str(tmp_path), "--curves", str(tmp_path / "new" / "c.svg")]) == 0
+    assert r"| a\|b" in capsys.readouterr().out
+    assert "<svg" in (tmp_path / "new" / "c.svg").read_text()
+
+
+def test_report_imports_no_framework(runs):
+    script = (
+        "import sys; from offline_replay.cli.main import main; assert not main(['report', 'runs'])"
+        "\nassert not {'tensorflow', 'jax', 'dopamine', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
