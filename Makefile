@@ -1,15 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 PEERS := build/peers
 
-.PHONY: demo test install lint bench bench-full constraints
+.PHONY: demo test test-fast check-install install lint bench bench-full constraints
 
 demo: .venv/.product
 	$(BIN)/offline-replay demo $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,NUMBA_BOUNDSCHECK=1 $(PYTEST) tests/storage/test_frame_store.py tests/storage/test_patches.py)
+
+test-fast: install
+	$(PYTEST) tests/dataset tests/sampling tests/formats/writing tests/storage/test_frame_store.py $(ARGS)
+
+check-install:
+	PYTHON=$(PYTHON) bash tests/check_install.sh
 
 install: .venv/.dev
 

@@ -1,9 +1,11 @@
 """The package and what it depends on. Tool settings are in pyproject.toml."""
 
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
 EXTRAS = {
     "torch": ["torch>=2.1"],
     # From 0.5.4 it can store frames without JPEG. That release needs Python 3.11.
@@ -25,14 +27,18 @@ EXTRAS["dev"] = [
 
 setup(
     name="offline_replay",
-    version="0.1.0",
+    version=runpy.run_path(str(HERE / "offline_replay/__init__.py"))["__version__"],
+    license="Apache-2.0",
     description="Exact, small and fast offline RL on Dopamine replay logs",
-    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=[*find_packages(include=["offline_replay*"]), "offline_replay.configs"],
     package_dir={"offline_replay.configs": "configs"},
-    package_data={"offline_replay": ["py.typed"], "offline_replay.configs": ["**/*.gin"]},
+    package_data={
+        "offline_replay": ["py.typed", "*.pyi", "**/*.json"],
+        "offline_replay.configs": ["**/*.gin"],
+    },
     install_requires=[
         "aiohttp",  # fsspec reads http(s) through it
         "ale-py>=0.10.1",
@@ -44,7 +50,7 @@ setup(
         "gin-config>=0.5",
         "gymnasium>=1.0",
         "imageio>=2.31",
-        "jax",
+        "jax>=0.5.1",
         "matplotlib>=3.7",
         "numba>=0.61",
         "numpy>=1.26",

@@ -19,7 +19,7 @@ import optax
 
 from benchmarks.workbench import print_table
 from offline_replay import open_dataset
-from offline_replay.agents.learner import train_step
+from offline_replay.agents.learner import Learner
 from offline_replay.agents.networks import OfflineNetwork
 from offline_replay.agents.objectives import CQL, Batch
 
@@ -28,27 +28,16 @@ NETWORK = OfflineNetwork(num_actions=18, heads=OBJECTIVE.heads)
 
 
 def updates_a_second(batches: Iterator[Any], updates: int) -> float:
-    key, first = jax.random.PRNGKey(0), next(batches)
-    online, target = (NETWORK.init(key, first.state) for _ in range(2))
-    state, weights = OPTIMIZER.init(online), np.ones(len(first.state), np.float32)
-    jax.block_until_ready(state)
+    first = next(batches)
+    learner = Learner(OBJECTIVE, NETWORK, OPTIMIZER, jax.random.PRNGKey(0), first.state)
+    weights = np.ones(len(first.state), np.float32)
+    jax.block_until_ready(learner.optimizer_state)
     started = time.perf_counter()
     for step, rows in enumerate(itertools.islice(batches, updates)):
         discounts = np.where(rows.terminal, 0, 0.99).astype(np.float32)
         batch = Batch(rows.state, rows.action, rows.reward, discounts, rows.next_state)
-        online, state, _ = train_step(
-            OBJECTIVE,
-            NETWORK,
-            OPTIMIZER,
-            online,
-            state,
-            target,
-            batch,
-            weights,
-            key,
-            np.uint32(step),
-        )
-    jax.block_until_ready(online)
+        learner.update(batch, weights, step)
+    jax.block_until_ready(learner.online)
     return updates / (time.perf_counter() - started)
 
 

@@ -1,61 +1,26 @@
 """Exact, small and fast offline reinforcement learning on Dopamine replay logs.
 
-Names load on first use, so importing this package imports no framework.
+Names load on first use, so importing this package imports no framework. They are listed once,
+in __init__.pyi, where type checkers and editors find them too.
 """
 
 import importlib
+import re
+from pathlib import Path
 from typing import Any
 
-_HOMES = {
-    "Dataset": "sampling.dataset",
-    "DatasetError": "errors",
-    "DatasetWarning": "errors",
-    "FixedReplayBuffer": "adapters.dopamine.fixed_replay_buffer",
-    "FixedReplayRunner": "training.runner",
-    "OfflineReplayError": "errors",
-    "PrioritizedFixedReplayBuffer": "adapters.dopamine.prioritized_buffer",
-    "ReplayWriter": "formats.writing.writer",
-    "TorchDataset": "adapters.torch_dataset",
-    "WrappedFixedReplayBuffer": "adapters.dopamine.wrapped_buffer",
-    "export": "convert.export",
-    "fill_replay_buffer": "adapters.dopamine.filling",
-    "import_atari_head": "convert.atari_head.importing",
-    "import_minari": "convert.minari_reading",
-    "import_rlds": "convert.rlds",
-    "open_dataset": "sampling.dataset",
-    "record": "training.recording",
-    "tf_dataset": "adapters.tf_data",
-    "train": "training.experiment",
-}
+__version__ = "0.2.0"
 
-__all__ = [
-    "Dataset",
-    "DatasetError",
-    "DatasetWarning",
-    "FixedReplayBuffer",
-    "FixedReplayRunner",
-    "OfflineReplayError",
-    "PrioritizedFixedReplayBuffer",
-    "ReplayWriter",
-    "TorchDataset",
-    "WrappedFixedReplayBuffer",
-    "export",
-    "fill_replay_buffer",
-    "import_atari_head",
-    "import_minari",
-    "import_rlds",
-    "open_dataset",
-    "record",
-    "tf_dataset",
-    "train",
-]
+_STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
+_HOMES = {name: home for home, name in re.findall(r"from ([\w.]+) import[\s(]+(\w+) as", _STUB)}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

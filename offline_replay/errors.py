@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 
 
 class OfflineReplayError(Exception):
@@ -22,7 +24,13 @@ class MissingExtraError(OfflineReplayError, ImportError):
 
 
 class DatasetError(OfflineReplayError, ValueError):
-    """A file or folder cannot be used. Always names the path, the cause and the remedy."""
+    """A file or folder cannot be used.
+
+    Args:
+        path: The file or folder.
+        cause: What is wrong with it.
+        remedy: What to do about it. All three are also attributes.
+    """
 
     def __init__(self, path: object, cause: str, remedy: str) -> None:
         super().__init__(str(path), cause, remedy)
@@ -42,6 +50,16 @@ class CacheError(DatasetError):
     """The cache, not the dataset, is at fault: a full disk or a damaged packed file."""
 
 
+class NewerFormatError(DatasetError):
+    """A later release of offline_replay wrote the file."""
+
+
+class DtypeError(DatasetError):
+    """A column's values do not fit the dtype that was asked for."""
+
+    column = ""
+
+
 class DatasetWarning(UserWarning):
     """Something was assumed, skipped or looks wrong, and work went on."""
 
@@ -51,6 +69,20 @@ COPY_AGAIN = "Copy or download this file again, or leave its suffix out"
 
 def warn(message: str) -> None:
     warnings.warn(message, DatasetWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def explaining(path: object, cause: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns another library's errors of these kinds, or of any kind, into a DatasetError."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except Exception as error:
+        if kinds and not isinstance(error, kinds):
+            raise
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise DatasetError(path, f"{cause} ({reason:.300})", remedy) from error
 
 
 def require_positive(**values: int) -> None:

@@ -11,18 +11,35 @@ from offline_replay.sampling.source import BatchSource
 
 
 def tf_dataset(
-    source: BatchSource, batch_size: int, epochs: int | None = None, start: int = 0, **order: Any
+    source: BatchSource,
+    batch_size: int,
+    epochs: int | None = None,
+    start: int = 0,
+    *,
+    shuffle: bool = True,
+    seed: int | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    drop_last: bool = False,
 ) -> Any:
-    """The batches of `source.batches`, from batch number `start` on.
+    """The batches of `source.batches` as a tf.data.Dataset.
 
-    `order` takes shuffle, seed, rank, world_size and drop_last.
+    Args:
+        source: Transitions, sequences or states from a Dataset.
+        batch_size: How many items a batch has.
+        epochs: How many passes to make. The default is to go on for ever.
+        start: How many batches to skip, to resume.
+        shuffle: Gives each epoch an order of its own.
+        seed: Decides those orders. The default is the source's seed, or 0.
+        rank, world_size: This process, and the number of processes that share each epoch.
+        drop_last: Drops a last, smaller batch, so that all processes get the same number.
     """
     if epochs is not None:
         require_positive(epochs=epochs)
-    plan = source._plan(batch_size, **order)
+    plan = source.plan(batch_size, shuffle, seed, rank, world_size, drop_last)
 
     def build(number: int) -> Any:
-        return source._batch(plan.ranks(*divmod(int(number), len(plan))))
+        return source.batch(plan.items(*divmod(int(number), len(plan))))
 
     example = build(0)
     arrays = tf.nest.flatten(example)

@@ -10,20 +10,42 @@ from offline_replay.system.extras import import_extra
 
 
 class TorchDataset:
-    """Item i is the whole i-th batch of an epoch: use `DataLoader(it, batch_size=None)`.
+    """A PyTorch dataset whose item i is the whole i-th batch of an epoch.
 
-    A batch depends only on the epoch and i, so any number of workers gives the same batches
-    in the same order. `order` takes shuffle, seed, rank, world_size and drop_last.
+    Any number of workers gives the same batches in the same order.
+
+    Args:
+        source: Transitions, sequences or states from a Dataset.
+        batch_size: How many items a batch has.
+        shuffle: Gives each epoch an order of its own.
+        seed: Decides those orders. The default is the source's seed, or 0.
+        rank, world_size: This process, and the number of processes that share each epoch.
+        drop_last: Drops a last, smaller batch, so that all processes get the same number.
+
+    Example:
+        batches = TorchDataset(dataset.transitions(), 32, seed=0)
+        for batch in DataLoader(batches, batch_size=None, num_workers=2): ...
     """
 
-    def __init__(self, source: BatchSource, batch_size: int, **order: Any) -> None:
+    def __init__(
+        self,
+        source: BatchSource,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+    ) -> None:
         torch = import_extra("torch", "torch")
-        self._source, self._plan = source, source._plan(batch_size, **order)
+        self._source = source
+        self._plan = source.plan(batch_size, shuffle, seed, rank, world_size, drop_last)
         # In shared memory, so that set_epoch reaches persistent workers too.
         self._position = torch.zeros(2, dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Chooses the shuffle. To resume, `start` skips the batches already seen."""
+        """Chooses the shuffle of `epoch`. To resume, `start` skips the batches already seen."""
         if epoch < 0 or not 0 <= start <= len(self._plan):
             raise RowError(
                 f"There is no batch {start} of epoch {epoch}: each has {len(self._plan)}."
@@ -37,5 +59,5 @@ class TorchDataset:
         if not 0 <= number < len(self):
             raise RowError(f"There is no batch {number}: this epoch has {len(self):,}.")
         epoch, start = self._position.tolist()
-        batch = self._source._batch(self._plan.ranks(epoch, start + number))
+        batch = self._source.batch(self._plan.items(epoch, start + number))
         return import_extra("torch.utils.data", "torch").default_convert(batch)

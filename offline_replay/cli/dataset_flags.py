@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from offline_replay.formats.layouts import CheckpointFiles
+    from offline_replay.formats.layouts.layout import CheckpointFiles
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,8 @@ import json
 import statistics
 from pathlib import Path
 
+from offline_replay.cli.calling import call_with
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -29,20 +31,10 @@ def run(args: argparse.Namespace) -> None:
     from offline_replay.training.evaluation import evaluate, load_trained
 
     video = None if args.video is None else check_video_path(args.video)
-    trained = load_trained(
-        Path(args.run or args.base_dir),
-        iteration=args.iteration,
-        game=args.game,
-        epsilon=args.epsilon,
-        seed=args.seed,
-        rom=args.rom,
-    )
+    trained = call_with(load_trained, args, path=Path(args.run or args.base_dir))
     scores = evaluate(trained, args.episodes, args.seed, args.max_steps_per_episode, video)
-    game, iteration, mean = (
-        trained.task.name,
-        trained.checkpoint.iteration,
-        statistics.fmean(scores),
-    )
+    game, iteration = trained.task.name, trained.checkpoint.iteration
+    mean = statistics.fmean(scores)
     if args.json:
         print(json.dumps({"game": game, "iteration": iteration, "mean": mean, "scores": scores}))
         return

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from offline_replay.cli.calling import call_with
 from offline_replay.cli.selection_flags import add_selection_flags, open_selection
 
 
@@ -30,13 +31,6 @@ def run(args: argparse.Namespace) -> None:
 
     require_outside(local_folder(args.out_dir), [Path(path).expanduser() for path in args.path])
     dataset = open_selection(args)
-    folder = export(
-        dataset,
-        args.out_dir,
-        args.format or ("dopamine" if args.shards is None else "shards"),
-        shards=args.shards,
-        rows_per_suffix=args.rows_per_suffix,
-        stack_size=args.stack_size,
-        overwrite=args.overwrite,
-    )
+    format = args.format or ("dopamine" if args.shards is None else "shards")
+    folder = call_with(export, args, dataset=dataset, format=format)
     print(f"{folder}: steps {len(dataset):,}, episodes {len(dataset.episodes):,}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import inspect
+
+from offline_replay.cli.calling import call_with
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +66,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import offline_replay
 
-    importer = getattr(offline_replay, f"import_{args.kind.replace('-', '_')}")
-    names = inspect.signature(importer).parameters
-    print(importer(**{name: getattr(args, name) for name in names if name in args}))
+    print(call_with(getattr(offline_replay, f"import_{args.kind.replace('-', '_')}"), args))

@@ -24,18 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from offline_replay.inspection.prepacking import pack_checkpoint, sound_ones
-    from offline_replay.system.all_cores import run_on_all_cores
-    from offline_replay.system.cluster import refuse_both, run_on_cluster
+    from offline_replay.system.cluster import refuse_both, run_anywhere
     from offline_replay.system.resources import cache_folder
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args, args.skip_bad)
     pack = functools.partial(pack_checkpoint, skip_bad=args.skip_bad)
-    if args.scheduler is None:
-        results = run_on_all_cores(pack, found, "Packing", args.workers)
-    else:
-        cache = cache_folder()
-        results = run_on_cluster(pack, found, "Packing", args.scheduler, cache, output=cache)
+    results = run_anywhere(pack, found, "Packing", args.workers, args.scheduler, cache_folder())
     _print_sizes(sound_ones(found, results))
 
 

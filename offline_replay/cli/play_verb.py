@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from offline_replay.cli.calling import call_with
 from offline_replay.cli.columns import counted
 from offline_replay.cli.dataset_flags import add_dataset_flags, require_outside_data
 
@@ -25,9 +26,7 @@ def run(args: argparse.Namespace) -> None:
     from offline_replay.system.video import check_video_path
 
     output = check_video_path(args.output)
-    dataset = open_dataset(
-        args.path, games=args.games, runs=args.runs, suffixes=args.suffixes, skip_bad=args.skip_bad
-    )
+    dataset = call_with(open_dataset, args)
     require_outside_data(output, (checkpoint.files for checkpoint in dataset.checkpoints))
     number = choose_episode(dataset, args.episode, args.best)
     episode = dataset.episodes[number]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import statistics
 
+from offline_replay.cli.calling import call_with
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -24,18 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from offline_replay.training.recording import record
 
-    scores = record(
-        args.out_dir,
-        args.game,
-        policy=args.policy,
-        checkpoint=args.checkpoint,
-        epsilon=args.epsilon,
-        steps=args.steps,
-        seed=args.seed,
-        rows_per_suffix=args.rows_per_suffix,
-        max_steps_per_episode=args.max_steps_per_episode,
-        clip_rewards=None if args.rewards is None else args.rewards == "clipped",
-        rom=args.rom,
-    )
+    clip = None if args.rewards is None else args.rewards == "clipped"
+    scores = call_with(record, args, clip_rewards=clip)
     mean = f", mean score {statistics.fmean(scores):.2f}" if scores else ""
     print(f"Wrote {args.steps:,} steps to {args.out_dir}: {len(scores)} whole episodes{mean}")

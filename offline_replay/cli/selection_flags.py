@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from offline_replay.cli.calling import call_with
 from offline_replay.cli.dataset_flags import add_dataset_flags
 
 if TYPE_CHECKING:
@@ -36,9 +37,7 @@ def add_selection_flags(parser: argparse.ArgumentParser) -> None:
 def open_selection(args: argparse.Namespace) -> Dataset:
     from offline_replay.sampling.dataset import open_dataset
 
-    dataset = open_dataset(
-        args.path, games=args.games, runs=args.runs, suffixes=args.suffixes, skip_bad=args.skip_bad
-    )
+    dataset = call_with(open_dataset, args)
     if args.row_start or args.row_count is not None:
         dataset = dataset.rows(args.row_start, args.row_count)
     if args.complete_only:

@@ -6,6 +6,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from offline_replay.cli.calling import call_with
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -29,18 +31,8 @@ def run(args: argparse.Namespace) -> int:
     from offline_replay.experiments.sweep_job import Status
     from offline_replay.experiments.sweep_plan import plan_sweep
 
-    jobs = plan_sweep(
-        args.base_dir,
-        args.replay_dir,
-        args.configs,
-        games=args.games,
-        seeds=",".join(args.seeds) if args.seeds else 0,
-        runs=args.runs,
-        suffixes=args.suffixes,
-        gin_files=args.gin_files,
-        gin_bindings=args.gin_bindings,
-        skip_bad=args.skip_bad,
-    )
+    seeds = ",".join(args.seeds) if args.seeds else 0
+    jobs = call_with(plan_sweep, args, replay_dirs=args.replay_dir, seeds=seeds)
     base_dir = Path(args.base_dir).expanduser().absolute()
     outcomes = run_sweep(jobs, base_dir, args.workers, args.scheduler)
     report_sweep(jobs, outcomes, base_dir)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from offline_replay.cli.calling import call_with
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -26,17 +28,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from offline_replay.training.experiment import train
 
-    train(
-        args.base_dir,
-        args.gin_files,
-        args.gin_bindings,
-        agent_name=args.agent_name,
-        replay_dir=args.replay_dir or None,
-        init_checkpoint_dir=args.init_checkpoint_dir,
-        seed=args.seed,
-        suffixes=args.suffixes,
-        skip_bad=args.skip_bad or None,
-        game=args.game,
-        rom=args.rom,
-        label=args.label,
-    )
+    call_with(train, args, replay_dir=args.replay_dir or None, skip_bad=args.skip_bad or None)

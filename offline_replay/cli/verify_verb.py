@@ -17,17 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from offline_replay.inspection.verifying import all_problems, verify_checkpoint
-    from offline_replay.system.all_cores import run_on_all_cores
-    from offline_replay.system.cluster import refuse_both, run_on_cluster
-    from offline_replay.system.resources import cache_folder
+    from offline_replay.system.cluster import refuse_both, run_anywhere
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args)
-    if args.scheduler is None:
-        verdicts = run_on_all_cores(verify_checkpoint, found, "Verifying", args.workers)
-    else:
-        cache = cache_folder()
-        verdicts = run_on_cluster(verify_checkpoint, found, "Verifying", args.scheduler, cache)
+    verdicts = run_anywhere(verify_checkpoint, found, "Verifying", args.workers, args.scheduler)
     problems = all_problems(verdicts)
     for problem in problems:
         print(problem)

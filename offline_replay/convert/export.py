@@ -6,21 +6,22 @@ import dataclasses
 import itertools
 import os
 import re
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 
 from offline_replay.convert import export_folder, shard_writer
 from offline_replay.convert.minari_writing import write_minari
-from offline_replay.convert.outgoing import LazyFrames, OutgoingEpisode
 from offline_replay.dataset.action_sets import ActionSet
 from offline_replay.dataset.checkpoint import Schema
 from offline_replay.dataset.episode import Episode
 from offline_replay.dataset.selection import Selection
 from offline_replay.errors import DatasetError, UsageError, require_positive, warn
-from offline_replay.formats.layouts import CORE_COLUMNS, Layout
+from offline_replay.formats.episode_record import EpisodeRecord
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing import publishing
-from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.formats.writing.writer import ReplayWriter, add_record
 from offline_replay.system.progress import progress_bar
 
 FORMATS = ("dopamine", "shards", "minari")
@@ -36,10 +37,19 @@ def export(
     stack_size: int | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Writes the episodes of `dataset` to `out_dir`, which appears whole or not at all.
+    """Writes a dataset's episodes to a folder that appears whole or not at all, and returns it.
 
-    "dopamine" keeps runs and suffix numbers, unless `rows_per_suffix` asks to refill suffixes
-    from 0. "shards" writes that many `shards` a game. `overwrite` replaces an earlier export.
+    Args:
+        dataset: Any selection.
+        out_dir: A new or empty folder, outside the data.
+        format: "dopamine" for replay logs, "shards" for episode shards, or "minari".
+        shards: How many shards to write for each game.
+        rows_per_suffix: Refills suffixes from 0, where the default keeps runs and suffixes.
+        stack_size: The stack that episodes are padded for. The default is the source's.
+        overwrite: Replaces an earlier export in `out_dir`.
+
+    Example:
+        export(open_dataset("data/Pong/1").best_episodes(fraction=0.1), "best")
     """
     _check_options(format, shards=shards, rows_per_suffix=rows_per_suffix, stack_size=stack_size)
     target = publishing.local_folder(out_dir)
@@ -126,31 +136,16 @@ class _Game:
         )
         try:
             for episode in self._outgoing(episodes):
-                writer.add_episode(
-                    episode.observations,
-                    episode.actions,
-                    episode.rewards,
-                    terminated=episode.terminated,
-                    has_start=episode.has_start,
-                    has_end=episode.has_end,
-                    extras=episode.extras,
-                )
+                add_record(writer, episode)
             writer.close()
         finally:
             writer.discard()
 
-    def _outgoing(self, episodes: list[Episode]) -> Iterator[OutgoingEpisode]:
+    def _outgoing(self, episodes: list[Episode]) -> Iterator[EpisodeRecord]:
         for episode in episodes:
-            yield OutgoingEpisode(
-                observations=LazyFrames(episode.frames, len(episode)),
-                actions=self.actions.actions_of(episode),
-                rewards=episode.rewards,
-                returns_to_go=episode.returns_to_go(),
-                extras=episode.extras,
-                terminated=episode.terminated,
-                has_start=episode.has_start,
-                has_end=episode.has_end,
-            )
+            renumbered = {"action": self.actions.actions_of(episode)}
+            columns = ChainMap(renumbered, episode.columns)  # type: ignore[arg-type]
+            yield EpisodeRecord(columns, episode.terminated, episode.has_start, episode.has_end)
             self.on_steps(len(episode))
 
     def _metadata(self, episodes: list[Episode]) -> Metadata:
@@ -169,7 +164,7 @@ class _Game:
 
     def _stack_size(self) -> int:
         first = self.episodes[0].checkpoint
-        if first.files.layout is not Layout.SHARDS:
+        if first.files.layout.is_ring:
             return first.padding + 1
         shape, dtype = self.columns["observation"]
         return 4 if len(shape) == 2 and dtype == "uint8" else 1

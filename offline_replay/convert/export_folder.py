@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -13,10 +12,10 @@ from typing import Any
 import filelock
 
 from offline_replay.errors import DatasetError
+from offline_replay.system.versions import Format
 
 _MANIFEST = "export.json"
-_FORMAT = "offline_replay.export"
-_VERSION = 1
+_FORMAT = Format("offline_replay.export", 1)
 _ANOTHER = "Export to a new folder"
 
 
@@ -40,8 +39,7 @@ def staged(target: Path, overwrite: bool, description: Mapping[str, Any]) -> Ite
         _require_replaceable(target, overwrite)
         new.mkdir()
         yield new
-        manifest = {"format": _FORMAT, "version": _VERSION, **description, "files": _files(new)}
-        (new / _MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        _FORMAT.write(new / _MANIFEST, {**description, "files": _files(new)})
         _require_replaceable(target, overwrite)
         if target.exists():
             target.rename(old)
@@ -73,18 +71,10 @@ def _require_replaceable(target: Path, overwrite: bool) -> None:
 
 
 def _exported_files(folder: Path) -> list[str]:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        ours, version, files = manifest["format"] == _FORMAT, manifest["version"], manifest["files"]
-    except FileNotFoundError:
-        return []
-    except (ValueError, KeyError, TypeError):
-        ours = False
-    if not ours or not isinstance(files, list):
-        raise DatasetError(folder / _MANIFEST, "no export wrote it", _ANOTHER)
-    if version != _VERSION:
-        cause = f"it has format version {version!r}, and this release reads version {_VERSION}"
-        raise DatasetError(folder / _MANIFEST, cause, "Upgrade offline_replay")
+    path = folder / _MANIFEST
+    files = _FORMAT.read(path, _ANOTHER).get("files") if path.exists() else []
+    if not isinstance(files, list):
+        raise DatasetError(path, "no export wrote it", _ANOTHER)
     return [str(name) for name in files]
 
 

@@ -12,23 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offline_replay.errors import DatasetError, UsageError, warn
-from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.formats.episode_record import EpisodeRecord
+from offline_replay.formats.writing.writer import ReplayWriter, add_record
 
 # Dopamine's batches use these names, and would mistake a column for them.
 _RESERVED = {"terminal", "state", "next_state", "next_action", "next_reward", "indices"}
-
-
-@dataclasses.dataclass(frozen=True)
-class ForeignEpisode:
-    """Each column has one entry for each action taken."""
-
-    columns: dict[str, NDArray[Any]]
-    terminated: bool
-    has_start: bool = True
-    has_end: bool = True
-
-    def __len__(self) -> int:
-        return len(self.columns["action"])
 
 
 @dataclasses.dataclass
@@ -99,7 +87,7 @@ class SuffixSet:
         self._options = writer_options
         self._open: dict[int, ReplayWriter] = {}
 
-    def add(self, suffix: int, episode: ForeignEpisode, **settings: Any) -> None:
+    def add(self, suffix: int, episode: EpisodeRecord, **settings: Any) -> None:
         if suffix not in self._open:
             self._open[suffix] = ReplayWriter(
                 self._folder,
@@ -110,15 +98,8 @@ class SuffixSet:
             )
             self._open[suffix].settings.update(steps=0, episodes=0)
         writer = self._open[suffix]
-        extras = dict(episode.columns)
         try:
-            writer.add_episode(
-                *(extras.pop(name) for name in ("observation", "action", "reward")),
-                terminated=episode.terminated,
-                has_start=episode.has_start,
-                has_end=episode.has_end,
-                extras=extras,
-            )
+            add_record(writer, episode)
         except UsageError as error:
             cause = f"an episode cannot be stored ({str(error).rstrip('.')})"
             raise DatasetError(self._source, cause, "Correct that episode at its source") from None
@@ -128,7 +109,7 @@ class SuffixSet:
 
     def add_in_order(
         self,
-        episodes: Iterable[tuple[int, ForeignEpisode]],
+        episodes: Iterable[tuple[int, EpisodeRecord]],
         first_suffix: int,
         rows_per_suffix: int,
         **settings: Any,
@@ -157,7 +138,7 @@ class SuffixSet:
         for writer in self._open.values():
             writer.discard()
 
-    def _stack(self, episode: ForeignEpisode) -> int:
+    def _stack(self, episode: EpisodeRecord) -> int:
         observations = episode.columns["observation"]
         are_frames = observations.ndim == 3 and observations.dtype == np.uint8
         return (4 if are_frames else 1) if self._stack_size is None else self._stack_size

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from offline_replay.convert import imports
-from offline_replay.convert.foreign_episodes import ColumnPicker, ForeignEpisode, SuffixSet
-from offline_replay.errors import DatasetError, MissingFileError, require_positive
+from offline_replay.convert.foreign_episodes import ColumnPicker, SuffixSet
+from offline_replay.errors import MissingFileError, explaining, require_positive
 from offline_replay.formats import games
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import parse_metadata
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
@@ -33,10 +34,15 @@ def import_minari(
     stack_size: int | None = None,
     rows_per_suffix: int = 1_000_000,
 ) -> imports.ImportReport:
-    """Writes a Minari dataset, given by its folder or its local id, to `out_dir`.
+    """Writes a Minari dataset as replay logs. Each episode's final observation is dropped.
 
-    Minari keeps the observation after an episode's last action. Dopamine's layout has no row
-    for it, so it is dropped.
+    Args:
+        source: The dataset's folder, or its local id.
+        out_dir: The logs go in its folder replay_logs. A second call reuses finished suffixes.
+        observation_key, action_key: The part of a nested observation or action to train on.
+        game: The Atari game, where the source does not tell.
+        stack_size: The stack that episodes are padded for: by default 4 for grey frames, else 1.
+        rows_per_suffix: How many rows a suffix may have.
     """
     require_positive(rows_per_suffix=rows_per_suffix)
     minari = import_extra("minari", "minari")
@@ -73,7 +79,7 @@ def import_minari(
 
 def _episodes(
     dataset: Any, start: int, pick_columns: ColumnPicker, exported_by_us: bool
-) -> Iterator[tuple[int, ForeignEpisode]]:
+) -> Iterator[tuple[int, EpisodeRecord]]:
     with progress_bar("Importing", dataset.total_episodes - start, "episode") as bar:
         for number in range(start, dataset.total_episodes):
             with _explaining_failure(pick_columns.path):
@@ -88,15 +94,9 @@ def _episodes(
             }
             terminated = bool(episode.terminations[-1])
             ended = terminated or bool(episode.truncations[-1])
-            yield (
-                number,
-                ForeignEpisode(
-                    pick_columns(fields, len(episode.rewards)),
-                    terminated=terminated,
-                    has_start=bool(marks.get("has_start", True)),
-                    has_end=bool(marks.get("has_end", ended)),
-                ),
-            )
+            columns = pick_columns(fields, len(episode.rewards))
+            edges = bool(marks.get("has_start", True)), bool(marks.get("has_end", ended))
+            yield number, EpisodeRecord(columns, terminated, *edges)
             bar.update()
 
 
@@ -137,12 +137,6 @@ def _data_folder(source: str | os.PathLike[str]) -> Path:
     )
 
 
-@contextlib.contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except DatasetError:
-        raise
-    except Exception as error:  # Minari checks its files with assert, h5py with many kinds.
-        cause = f"it cannot be read as a Minari dataset ({error!r:.300})"
-        raise DatasetError(path, cause, "Copy or download the dataset again") from error
+def _explaining_failure(path: Path) -> contextlib.AbstractContextManager[None]:
+    # Minari checks its files with assert, and h5py raises errors of many kinds.
+    return explaining(path, "it cannot be read as a Minari dataset", "Copy or download it again")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from offline_replay.convert.minari_reading import OUR_KEY
-from offline_replay.convert.outgoing import OutgoingEpisode
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import Metadata
 from offline_replay.system.arrays import Array
 from offline_replay.system.extras import import_extra
@@ -18,7 +18,7 @@ from offline_replay.system.extras import import_extra
 
 def write_minari(
     folder: Path,
-    episodes: Iterable[OutgoingEpisode],
+    episodes: Iterable[EpisodeRecord],
     columns: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]],
     metadata: Metadata,
 ) -> None:
@@ -48,11 +48,11 @@ def write_minari(
     )
     marks = []
 
-    def buffer(episode: OutgoingEpisode) -> Any:
+    def buffer(episode: EpisodeRecord) -> Any:
         marks.append({"has_start": episode.has_start, "has_end": episode.has_end})
         last = np.arange(len(episode)) == len(episode) - 1
         return minari.data_collector.EpisodeBuffer(
-            observations=_last_twice(episode.observations[:]),
+            observations=_last_twice(episode.observations),
             actions=episode.actions,
             rewards=episode.rewards,
             terminations=last & episode.terminated,

@@ -13,9 +13,17 @@ from typing import Any
 import numpy as np
 
 from offline_replay.convert import imports
-from offline_replay.convert.foreign_episodes import ColumnPicker, ForeignEpisode, SuffixSet
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive, warn
+from offline_replay.convert.foreign_episodes import ColumnPicker, SuffixSet
+from offline_replay.errors import (
+    DatasetError,
+    MissingFileError,
+    UsageError,
+    explaining,
+    require_positive,
+    warn,
+)
 from offline_replay.formats import games
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
 
@@ -37,10 +45,18 @@ def import_rlds(
     stack_size: int | None = None,
     rows_per_suffix: int = 1_000_000,
 ) -> imports.ImportReport:
-    """Writes the episodes under `source` to `out_dir`. A `checkpoint_id` becomes the suffix.
+    """Writes an RLDS dataset as replay logs. A `checkpoint_id` becomes the suffix.
 
-    An RLDS episode's last step holds only the final observation, so it is dropped. "auto" keeps
-    it where `episode_return` shows that its reward was earned.
+    Args:
+        source: A local folder that TensorFlow Datasets has prepared.
+        splits: Which splits to import. The default is all.
+        last_step: "drop" or "keep" each episode's last step, which in RLDS holds only the final
+            observation. "auto" keeps it where `episode_return` counts its reward.
+        out_dir: The logs go in its folder replay_logs. A second call reuses finished suffixes.
+        observation_key, action_key: The part of a nested observation or action to train on.
+        game: The Atari game, where the source does not tell.
+        stack_size: The stack that episodes are padded for: by default 4 for grey frames, else 1.
+        rows_per_suffix: How many rows a suffix may have.
     """
     if last_step not in LAST_STEP:
         raise UsageError(f"last_step must be one of {', '.join(LAST_STEP)}, not {last_step!r}.")
@@ -116,7 +132,7 @@ class _Reader:
                     raise MissingFileError(file, "this part of the dataset is missing", remedy)
         return list(dict.fromkeys(chosen))
 
-    def episodes(self, split: str, start: int) -> Iterator[tuple[int, int, ForeignEpisode]]:
+    def episodes(self, split: str, start: int) -> Iterator[tuple[int, int, EpisodeRecord]]:
         """Each episode's number in the split, its checkpoint id, and its steps, in file order."""
         total = self.info.splits[split].num_examples
         with progress_bar(f"Importing {split}", total - start, "episode") as bar:
@@ -158,7 +174,7 @@ class _Reader:
             )
             yield from self._tfds.as_numpy(dataset.map(with_steps_as_arrays))
 
-    def _episode(self, example: dict[str, Any]) -> ForeignEpisode | None:
+    def _episode(self, example: dict[str, Any]) -> EpisodeRecord | None:
         steps = example["steps"]
         if "is_last" not in steps:
             raise DatasetError(self._path, "its steps have no is_last", "Name an RLDS dataset")
@@ -169,7 +185,7 @@ class _Reader:
         if (ends or terminated) and not self._keeps_last(columns["reward"], example):
             self._rewards_dropped += bool(np.any(np.nan_to_num(columns["reward"][-1])))
             columns = {name: values[:-1] for name, values in columns.items()}
-        episode = ForeignEpisode(
+        episode = EpisodeRecord(
             columns,
             terminated=terminated,
             has_start=bool(steps.get("is_first", [True])[0]),
@@ -185,14 +201,9 @@ class _Reader:
         unexplained = example["episode_return"] - rewards[:-1].sum(dtype=np.float64)
         return bool(np.all(np.abs(unexplained - rewards[-1]) < 1e-2 * np.abs(rewards[-1])))
 
-    @contextlib.contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # TensorFlow's and protobuf's errors share no narrower base.
-            cause = f"TensorFlow Datasets cannot read it ({error!s:.300})"
-            remedy = "Copy the folder again, or prepare the dataset anew as TFRecord files"
-            raise DatasetError(self._path, cause, remedy) from error
+    def _explaining_failure(self) -> contextlib.AbstractContextManager[None]:
+        remedy = "Copy the folder again, or prepare the dataset anew as TFRecord files"
+        return explaining(self._path, "TensorFlow Datasets cannot read it", remedy)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from offline_replay.convert.outgoing import OutgoingEpisode
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing.column_spool import ColumnSpool
-from offline_replay.formats.writing.publishing import holding, write_durably
+from offline_replay.formats.writing.publishing import holding, write_file
 from offline_replay.formats.writing.suffix_files import EpisodeMarks
 from offline_replay.system.arrays import Array
 
@@ -32,7 +32,7 @@ def even_cuts(lengths: Sequence[int], count: int) -> list[int]:
 
 
 def write_shard(
-    folder: Path, number: int, episodes: Iterable[OutgoingEpisode], metadata: Metadata
+    folder: Path, number: int, episodes: Iterable[EpisodeRecord], metadata: Metadata
 ) -> None:
     small: dict[str, list[Array]] = defaultdict(list)
     marks, timeouts = EpisodeMarks(), []
@@ -40,7 +40,7 @@ def write_shard(
         frames = None
         for episode in episodes:
             for start in range(0, len(episode), _STEPS_AT_A_TIME):
-                rows = episode.observations[start : start + _STEPS_AT_A_TIME]
+                rows = episode.frames(start, start + _STEPS_AT_A_TIME)
                 if frames is None:
                     frames = ColumnSpool(folder, rows.shape[1:], rows.dtype)
                     cleanup.callback(frames.close)
@@ -51,15 +51,15 @@ def write_shard(
             return_dtype = np.promote_types(episode.rewards.dtype, np.float32)
             small["action"].append(episode.actions)
             small["reward"].append(episode.rewards)
-            small["return"].append(episode.returns_to_go.astype(return_dtype))
+            small["return"].append(episode.returns_to_go().astype(return_dtype))
             small["terminal"].append(terminals)
             marks.add(len(episode), len(episode), episode.has_start, episode.has_end)
             if episode.has_end and not episode.terminated:
                 timeouts.append(marks.rows - 1)
         if frames is not None:
-            write_durably(folder / f"obs-{number}.npy.gz", frames.write_gzip)
+            write_file(folder / f"obs-{number}.npy.gz", frames.write_gzip)
     for name, parts in small.items():
         save = functools.partial(np.save, arr=np.concatenate(parts))
-        write_durably(folder / f"{name}-{number}.npy", save)
+        write_file(folder / f"{name}-{number}.npy", save)
     metadata = dataclasses.replace(marks.noted_in(metadata), timeouts=tuple(timeouts))
-    write_durably(folder / f"metadata-{number}.json", holding(metadata.to_json().encode()))
+    write_file(folder / f"metadata-{number}.json", holding(metadata.to_json().encode()))

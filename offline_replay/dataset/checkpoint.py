@@ -12,7 +12,7 @@ from offline_replay.dataset.ring import Ring, find_ring
 from offline_replay.dataset.timeline import Timeline
 from offline_replay.formats.checkpoint_content import Content, read_content
 from offline_replay.formats.games import find_game
-from offline_replay.formats.layouts import CheckpointFiles, Layout
+from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
 from offline_replay.storage.frames import Frames, open_frames
@@ -68,9 +68,7 @@ class Checkpoint:
 
     @property
     def full_action_set(self) -> bool:
-        if self.is_ours:
-            return self.metadata.full_action_set
-        return self.files.layout is Layout.SHARDS
+        return self.files.has_full_action_set(self.metadata if self.is_ours else None)
 
     @property
     def rewards_clipped(self) -> bool | None:

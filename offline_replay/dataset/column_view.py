@@ -8,7 +8,7 @@ import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.errors import RowError, UsageError
-from offline_replay.formats.npy import read_array
+from offline_replay.formats.layouts.registry import read_array
 from offline_replay.system.arrays import Array
 from offline_replay.system.resources import require_memory
 

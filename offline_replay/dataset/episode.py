@@ -2,39 +2,83 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.errors import RowError, require_discount
-from offline_replay.formats.layouts import CORE_COLUMNS
+from offline_replay.errors import RowError
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.system.arrays import Array
 
 
-class Episode:
+@dataclasses.dataclass(frozen=True)
+class _StoredColumns(Mapping[str, Any]):
+    """Some consecutive steps of one file. Nothing is read until a column is asked for."""
+
+    corpus: Corpus
+    file: int
+    start: int
+    length: int
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.corpus.schema)
+
+    def __len__(self) -> int:
+        return len(self.corpus.schema)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "observation":
+            return _StoredFrames(self)
+        self.corpus.require(name)
+        checkpoint = self.corpus.checkpoints[self.file]
+        slots = checkpoint.ring.slot(np.arange(self.start, self.start + self.length))
+        return checkpoint.columns[name][slots].astype(self.corpus.schema[name][1])
+
+    def indices(self) -> Array:
+        return self.corpus.indices(self.file, self.start, self.length)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredFrames:
+    steps: _StoredColumns
+
+    def __len__(self) -> int:
+        return self.steps.length
+
+    def __getitem__(self, span: slice) -> Array:
+        return self.steps.corpus.frames_of([self.steps.file]).read(self.steps.indices()[span])
+
+
+class Episode(EpisodeRecord):
     """The steps of one episode that the files hold. Arrays are read on each access.
 
-    `has_start` and `has_end` say whether its real start and end are among them, and
-    `terminated` is false after a time-out or a cut.
+    Attributes:
+        game, run, suffix: Where it comes from.
+        has_start, has_end, complete: Whether its real start is in the data, its end, and both.
+        terminated: Whether it ends in a terminal, and not in a time-out or a cut.
+
+    Example:
+        episode = open_dataset("data/Breakout/1").episodes[0]
+        episode.observations, episode.actions, episode.rewards, len(episode)
     """
 
     def __init__(self, corpus: Corpus, table: EpisodeTable, number: int) -> None:
-        self._corpus, self._file = corpus, int(table.file[number])
-        self._start, self._length = int(table.start[number]), int(table.length[number])
+        place = (int(column[number]) for column in (table.file, table.start, table.length))
+        marks = (bool(mark[number]) for mark in (table.terminated, table.has_start, table.has_end))
+        self._corpus, self._steps = corpus, _StoredColumns(corpus, *place)
+        super().__init__(self._steps, *marks)
         self._reward_sum = float(table.reward_sum[number])
-        self.checkpoint = corpus.checkpoints[self._file]
+        self.checkpoint = corpus.checkpoints[self._steps.file]
         self.game, self.run = self.checkpoint.game, self.checkpoint.run
         self.suffix = self.checkpoint.suffix
-        self.has_start, self.has_end = bool(table.has_start[number]), bool(table.has_end[number])
-        self.terminated = bool(table.terminated[number])
-        self.complete = self.has_start and self.has_end
 
     def __len__(self) -> int:
-        return self._length
+        return self._steps.length
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Episode) and self._identity() == other._identity()
@@ -43,7 +87,7 @@ class Episode:
         return hash(self._identity())
 
     def _identity(self) -> tuple[object, ...]:
-        return self.checkpoint.folder, self.suffix, self._start, self._length
+        return self.checkpoint.folder, self.suffix, self._steps.start, len(self)
 
     def __repr__(self) -> str:
         facts = [self.game, self.run and f"run {self.run}", f"suffix {self.suffix}"]
@@ -59,53 +103,13 @@ class Episode:
     @property
     def indices(self) -> Array:
         """Each step's index in the dataset."""
-        return self._corpus.indices(self._file, self._start, self._length)
-
-    @property
-    def observations(self) -> Array:
-        return self.frames()
-
-    def frames(self, start: int | None = None, stop: int | None = None) -> Array:
-        """`observations[start:stop]`, without decoding the rest."""
-        start, stop, _ = slice(start, stop).indices(self._length)
-        indices = self._corpus.indices(self._file, self._start + start, stop - start)
-        return self._corpus.frames_of([self._file]).read(indices)
-
-    @property
-    def actions(self) -> Array:
-        return self._column("action")
-
-    @property
-    def rewards(self) -> Array:
-        return self._column("reward")
-
-    @property
-    def extras(self) -> dict[str, Array]:
-        return {n: self._column(n) for n in self._corpus.schema if n not in CORE_COLUMNS}
+        return self._steps.indices()
 
     @property
     def total_reward(self) -> float:
         """The sum of `rewards`. It is the episode's return only if the episode is `complete`."""
         self._corpus.require("reward")
         return self._reward_sum
-
-    def returns_to_go(self, gamma: float = 1.0) -> Array:
-        """The discounted sum from each step to the end. All NaN if the end was cut off."""
-        require_discount(gamma)
-        returns = self.rewards.astype(np.float64)
-        if not self.has_end:
-            return np.full_like(returns, np.nan)
-        span = 1
-        while span < len(returns):  # each pass doubles the steps that every entry covers
-            returns[:-span] += gamma**span * returns[span:]
-            span *= 2
-        return returns
-
-    def _column(self, name: str) -> Array:
-        self._corpus.require(name)
-        slots = self.indices - self._corpus.bases[self._file]
-        column: Array = self.checkpoint.columns[name][slots].astype(self._corpus.schema[name][1])
-        return column
 
 
 class Episodes(Sequence[Episode]):
@@ -136,14 +140,16 @@ class Episodes(Sequence[Episode]):
 
     @property
     def lengths(self) -> Array:
+        """Each episode's number of steps."""
         return self._table.length.copy()
 
     @property
     def complete(self) -> Array:
+        """Whether each episode has both its start and its end in the data."""
         return self._table.complete
 
     @property
     def returns(self) -> Array:
-        """NaN for a cut episode, whose return nobody knows."""
+        """Each episode's sum of rewards. It is NaN for a cut episode, whose return nobody knows."""
         self._corpus.require("reward")
         return np.where(self.complete, self._table.reward_sum, np.nan)

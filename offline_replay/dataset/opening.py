@@ -12,9 +12,9 @@ from offline_replay.dataset.checkpoint import Checkpoint, Schema, open_checkpoin
 from offline_replay.dataset.ring import Ring
 from offline_replay.errors import DatasetError, warn
 from offline_replay.formats.file_choice import format_suffixes
-from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import open_rows, read_array
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import NpyReader, read_array
 from offline_replay.storage.cache import pack_all
 from offline_replay.storage.frames import check_storage
 from offline_replay.system.progress import progress_bar
@@ -132,7 +132,7 @@ def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Chec
 
 def _fault(source: Location) -> DatasetError | None:
     try:
-        with NpyReader(source) as reader:
+        with open_rows(source) as reader:
             for _ in reader.chunks(f"Checking {source.name}"):
                 pass
     except DatasetError as error:

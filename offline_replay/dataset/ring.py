@@ -10,8 +10,7 @@ import numpy as np
 
 from offline_replay.errors import DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_add_count
-from offline_replay.formats.layouts import Layout
-from offline_replay.formats.npy import read_array
+from offline_replay.formats.layouts.registry import read_array
 from offline_replay.system.arrays import Array
 
 _CONVINCING_ROWS = 64  # this many equal actions in a row are no coincidence
@@ -50,7 +49,7 @@ class Ring:
 
 def find_ring(content: Content, notes: list[str]) -> Ring:
     rows, add_count = content.rows, content.add_count
-    if content.files.layout is Layout.SHARDS:
+    if not content.files.layout.is_ring:
         return Ring(rows, rows, fresh=True, is_circular=False)
     if add_count is None:
         notes.append(

@@ -27,12 +27,12 @@ class Selection:
     """Each method gives a view that shares the data. Only `select` renumbers rows."""
 
     def __init__(self, corpus: Corpus, table: EpisodeTable | None = None) -> None:
-        self._corpus = corpus
-        self._table = corpus.all_episodes() if table is None else table
+        self.corpus = corpus
+        self.table = corpus.all_episodes() if table is None else table
 
     def __len__(self) -> int:
         """The number of real steps."""
-        return int(self._table.length.sum())
+        return int(self.table.length.sum())
 
     def __repr__(self) -> str:
         games = self.games if len(self.games) <= 5 else [f"{len(self.games)} games"]
@@ -42,7 +42,7 @@ class Selection:
             *([f"{runs} runs"] if runs > 1 else []),
             f"suffixes {format_suffixes(c.suffix for c in self.checkpoints)}",
             f"{len(self):,} steps",
-            f"{len(self._table):,} episodes ({self._table.complete.sum():,} complete)",
+            f"{len(self.table):,} episodes ({self.table.complete.sum():,} complete)",
         ]
         if "observation" in self.columns:
             facts.append("observations {1} {0}".format(*self.columns["observation"]))
@@ -50,30 +50,36 @@ class Selection:
 
     @property
     def episodes(self) -> Episodes:
-        return Episodes(self._corpus, self._table)
+        """The selected episodes, in file and time order."""
+        return Episodes(self.corpus, self.table)
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
-        return self._corpus.checkpoints
+        """The opened checkpoints, one for each suffix of each run."""
+        return self.corpus.checkpoints
 
     @property
     def games(self) -> list[str]:
-        """In the order that game ids count them."""
+        """The games' names. A batch's `game_id` is a position in this list."""
         return list(dict.fromkeys(c.game for c in self.checkpoints if c.game))
 
     @property
     def columns(self) -> Schema:
         """Each column's row shape and dtype."""
-        return dict(self._corpus.schema)
+        return dict(self.corpus.schema)
 
     def select(
         self: _Self, games: Names = None, runs: Names = None, suffixes: Names = None
     ) -> _Self:
-        """Only these files, numbered as if they had been opened alone."""
+        """Keeps only these files, and numbers their rows from 0 again.
+
+        The other selections keep each row's index. `games`, `runs` and `suffixes` are written
+        as for `open_dataset`.
+        """
         chosen = choose(self.checkpoints, games, runs, suffixes)
         new_number = {checkpoint: number for number, checkpoint in enumerate(chosen)}
-        files = np.array([new_number.get(c, -1) for c in self.checkpoints])[self._table.file]
-        table = dataclasses.replace(self._table, file=files)[files >= 0]
+        files = np.array([new_number.get(c, -1) for c in self.checkpoints])[self.table.file]
+        table = dataclasses.replace(self.table, file=files)[files >= 0]
         return type(self)(Corpus(chosen), table)
 
     def rows(self: _Self, start: int = 0, count: int | None = None) -> _Self:
@@ -82,9 +88,9 @@ class Selection:
             raise UsageError(f"start must be a whole number of at least 0, not {start!r}.")
         if count is not None:
             require_positive(count=count)
-        corpus, longest = self._corpus, int(self._corpus.rows.max())
+        corpus, longest = self.corpus, int(self.corpus.rows.max())
         stop = longest if count is None else min(start + count, longest)
-        table = cut_to_slots(corpus, self._table, min(start, longest), stop)
+        table = cut_to_slots(corpus, self.table, min(start, longest), stop)
         frames = [c.frames and c.frames.restricted(start, stop) for c in self.checkpoints]
         pairs = list(zip(self.checkpoints, frames, strict=True))
         if any(part is not checkpoint.frames for checkpoint, part in pairs):
@@ -94,14 +100,16 @@ class Selection:
     def random_episodes(
         self: _Self, steps: int | None = None, fraction: float | None = None, seed: int = 0
     ) -> _Self:
-        """Complete episodes in a seeded order, for as long as they fit the budget.
+        """Keeps complete episodes in a random order, for as long as they fit a budget.
 
-        The budget is `steps`, or a `fraction` of all steps. With one seed, a smaller
-        budget's episodes are among a larger one's.
+        Args:
+            steps: The budget, as a number of steps.
+            fraction: The budget, as a share of all steps.
+            seed: With one seed, a smaller budget's episodes are among a larger one's.
         """
         budget = _amount("steps", steps, fraction, len(self))
         order = np.random.default_rng(seed).permutation(self._complete_episodes())
-        lengths = self._table.length[order]
+        lengths = self.table.length[order]
         if lengths[0] > budget:
             raise UsageError(
                 f"A budget of {int(budget):,} steps selects nothing: the first episode drawn has "
@@ -119,14 +127,19 @@ class Selection:
         return self._keep(complete[order[:wanted]])
 
     def filter(self: _Self, predicate: Callable[[Episode], object]) -> _Self:
+        """Keeps the episodes for which `predicate(episode)` is true."""
         return self._keep(np.flatnonzero([bool(predicate(episode)) for episode in self.episodes]))
 
     def split(self: _Self, validation: float = 0.1, seed: int = 0) -> tuple[_Self, _Self]:
-        """Training and validation sets that share no episode, and have at least one each.
+        """Gives a training set and a validation set that share no episode.
 
         The parts of an episode that was cut between two suffixes stay together.
+
+        Args:
+            validation: The share of episodes to hold out. Each side gets at least one.
+            seed: Decides which episodes those are.
         """
-        table = self._table
+        table = self.table
         folders = np.array([str(checkpoint.folder) for checkpoint in self.checkpoints])
         runs = np.unique(folders, return_inverse=True)[1][table.file]
         is_new = np.ones(len(table), bool)
@@ -150,28 +163,28 @@ class Selection:
             sources.append(
                 {"folder": str(folder), "game": first.game, "run": first.run, "suffixes": suffixes}
             )
-        counts = {"steps": len(self), "episodes": len(self._table)}
+        counts = {"steps": len(self), "episodes": len(self.table)}
         return {"sources": sources, **counts, "fingerprint": self.fingerprint()}
 
     def fingerprint(self) -> str:
         """Tells one choice of episodes from another, wherever the files are kept."""
         # Saved sampler states hold this, so it must stay the same from release to release.
-        table, digest = self._table, hashlib.sha256()
-        for column in (self._corpus.rows, table.file, table.start, table.length):
+        table, digest = self.table, hashlib.sha256()
+        for column in (self.corpus.rows, table.file, table.start, table.length):
             digest.update(column.astype("<i8").tobytes())
         digest.update(np.nan_to_num(table.reward_sum).astype("<f4").tobytes())
         return digest.hexdigest()[:16]
 
     def _complete_episodes(self) -> Array:
-        if not self._table.complete.any():
+        if not self.table.complete.any():
             raise UsageError(
-                f"This selects nothing: none of the {len(self._table):,} episodes is complete. "
+                f"This selects nothing: none of the {len(self.table):,} episodes is complete. "
                 "Use rows() or filter(), which also keep cut ones."
             )
-        return np.flatnonzero(self._table.complete)
+        return np.flatnonzero(self.table.complete)
 
     def _keep(self: _Self, episodes: Array) -> _Self:
-        return type(self)(self._corpus, self._table[np.sort(episodes)])
+        return type(self)(self.corpus, self.table[np.sort(episodes)])
 
 
 def _amount(name: str, number: int | None, fraction: float | None, total: int) -> float:

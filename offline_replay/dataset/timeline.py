@@ -10,10 +10,9 @@ import numpy as np
 from offline_replay.dataset.episode_table import EpisodeTable, sum_rewards
 from offline_replay.dataset.ring import Ring
 from offline_replay.errors import COPY_AGAIN, DatasetError
-from offline_replay.formats.checkpoint_content import Content, read_add_count
-from offline_replay.formats.layouts import Layout
+from offline_replay.formats.checkpoint_content import Content, read_add_count, reward_fault
+from offline_replay.formats.layouts.registry import read_array
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import read_array
 from offline_replay.storage.frames import Frames, PackedFrames
 from offline_replay.system.arrays import Array
 from offline_replay.system.resources import require_memory
@@ -86,22 +85,15 @@ class Timeline:
         starts, lengths = starts[kept], (lasts - starts + 1)[kept]
         rewards = self._content.columns.get("reward")
         if rewards is not None:
+            if fault := reward_fault(self._content, self._ring.filled):
+                raise fault
             rewards = self._ring.in_time_order(rewards)
-            self._check_rewards(rewards)
         files, sums = np.zeros(len(starts), np.int64), sum_rewards(rewards, starts)
         return EpisodeTable(files, starts, lengths, has_start, has_end, terminated, sums, wall)
 
-    def _check_rewards(self, rewards: Array) -> None:
-        finite = np.isfinite(rewards)
-        if not finite.all():
-            bad = np.flatnonzero(~finite.reshape(len(rewards), -1).all(axis=1))
-            slot = self._ring.slot(int(bad[0]))
-            cause = f"{len(bad):,} of its rewards are NaN or infinite, the first in row {slot:,}"
-            raise DatasetError(self._content.files.columns["reward"], cause, COPY_AGAIN)
-
     def _find_padding(self, ends: Array) -> int:
         content = self._content
-        if content.files.layout is Layout.SHARDS and content.metadata:
+        if not content.files.layout.is_ring and content.metadata:
             return 0
         if content.stack_size is None:
             padding = self._guess_padding(ends)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import multiprocessing
 import os
 import shutil
@@ -14,20 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from offline_replay.errors import DatasetError, OfflineReplayError, require_positive
-from offline_replay.play.environments import Task, create_environment, seed_environment
+from offline_replay.play.environments import Task, seed_environment
 from offline_replay.play.playing import require_play_settings, score_games
 from offline_replay.sampling.dataset import open_dataset
+from offline_replay.system.versions import Format
 from offline_replay.training.evaluation import evaluate, load_trained
 from offline_replay.training.experiment import train
-from offline_replay.training.files import read_versioned_json, write_atomically
 from offline_replay.training.recording import RandomPlayer, record
 from offline_replay.training.results import read_results
+from offline_replay.training.tasks import task_environment
 
 GAME = "Breakout"
 _AGENTS = ("cql", "dqn")  # One worker each. The first shows its progress.
 _NAMES = {"random": "Random play", "behaviour": "Logged play", "dqn": "DQN", "cql": "CQL"}
 _COLOURS = {"random": "0.6", "behaviour": "0.2", "dqn": "C1", "cql": "C0"}
-_RECORDING = "offline_replay.demo_recording"
+_RECORDING, _SUMMARY = Format("offline_replay.demo_recording", 1), Format("offline_replay.demo", 1)
 
 
 def run_demo(
@@ -62,9 +62,8 @@ def run_demo(
 
     scores = {"random": random.result(), "behaviour": logged[0] + logged[1], "dqn": dqn, "cql": cql}
     means = {name: statistics.fmean(games) for name, games in scores.items()}
-    summary = {"format": "offline_replay.demo", "version": 1, "game": GAME, "seed": seed}
-    summary |= {**means, "scores": scores}
-    write_atomically(base_dir / "summary.json", json.dumps(summary, indent=1))
+    summary = _SUMMARY.stamp({"game": GAME, "seed": seed, **means, "scores": scores})
+    _SUMMARY.write(base_dir / "summary.json", summary)
     _draw(base_dir, means)
     print(f"\n{'Policy':<12}{'Mean score':>12}{'Std. error':>12}{'Games':>7}")
     for name, games in scores.items():
@@ -83,7 +82,7 @@ def _keep_to_half_the_cores(worker: int) -> None:
 
 def _record(worker: int, base_dir: Path, seed: int, steps: int) -> list[float]:
     run = base_dir / "data" / GAME / str(worker + 1)
-    asked = {"format": _RECORDING, "version": 1, "seed": seed, "steps": steps}
+    asked = {"seed": seed, "steps": steps}
     if not run.exists():
         partial = run.with_name(f".partial-{run.name}")
         shutil.rmtree(partial, ignore_errors=True)
@@ -91,11 +90,11 @@ def _record(worker: int, base_dir: Path, seed: int, steps: int) -> list[float]:
         scores = record(
             partial, GAME, policy="scripted", steps=steps, seed=own_seed, show_progress=not worker
         )
-        write_atomically(partial / "scores.json", json.dumps(asked | {"scores": scores}))
+        _RECORDING.write(partial / "scores.json", asked | {"scores": scores})
         partial.rename(run)
     remedy = "Choose another --base_dir"
     notes = run / "scores.json"
-    saved = read_versioned_json(notes, _RECORDING, 1, remedy) if notes.exists() else {}
+    saved = _RECORDING.read(notes, remedy) if notes.exists() else {}
     if not asked.items() <= saved.items():
         raise DatasetError(run, "it was not recorded by a demo with this seed and size", remedy)
     open_dataset(run).transitions().sample(1)  # The first batch packs the frames.
@@ -122,7 +121,7 @@ def _score(worker: int, base_dir: Path, seed: int, episodes: int) -> list[float]
 
 
 def _play_randomly(seed: int, episodes: int) -> list[float]:
-    environment = create_environment(Task(GAME))
+    environment = task_environment(Task(GAME))
     seed_environment(environment, seed)
     player = RandomPlayer(environment, seed)
     return score_games(environment, player, episodes=episodes, max_steps=None, show_progress=False)

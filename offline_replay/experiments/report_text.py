@@ -8,9 +8,9 @@ from typing import Any
 
 from offline_replay.experiments.report import Group, Report
 from offline_replay.experiments.score_statistics import CONFIDENCE, RESAMPLES
+from offline_replay.system.versions import Format
 
-FORMAT = "offline_replay.report"
-VERSION = 1
+FORMAT = Format("offline_replay.report", 1)
 
 _HEADINGS = (
     "Game",
@@ -41,14 +41,12 @@ def as_markdown(report: Report) -> str:
 
 def as_json(report: Report) -> str:
     fields = {
-        "format": FORMAT,
-        "version": VERSION,
         "confidence": CONFIDENCE,
         "resamples": RESAMPLES,
         "groups": [_fields(group) for group in report.groups],
         "notes": report.notes,
     }
-    return json.dumps(fields, indent=1)
+    return json.dumps(FORMAT.stamp(fields), indent=1)
 
 
 def _cells(group: Group) -> list[str]:

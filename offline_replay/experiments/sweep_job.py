@@ -16,7 +16,13 @@ from typing import TextIO
 
 import filelock
 
-from offline_replay.errors import DatasetError, OfflineReplayError, UsageError, warn
+from offline_replay.errors import (
+    DatasetError,
+    NewerFormatError,
+    OfflineReplayError,
+    UsageError,
+    warn,
+)
 from offline_replay.experiments.sweep_settings import (
     ELSEWHERE,
     Settings,
@@ -24,7 +30,7 @@ from offline_replay.experiments.sweep_settings import (
     write_settings,
 )
 from offline_replay.training import results
-from offline_replay.training.files import LOCK_NAME
+from offline_replay.training.checkpoints import LOCK_NAME
 
 LOG_NAME = "train.log"
 _POLL_SECONDS = 0.2
@@ -154,9 +160,9 @@ def _results(folder: Path) -> results.Results | None:
     """None if they are absent, or damaged: training rewrites them from its last checkpoint."""
     try:
         return results.read_results(folder / results.FILE_NAME)
-    except DatasetError as error:
-        if error.remedy.startswith("Upgrade"):
-            raise
+    except NewerFormatError:
+        raise
+    except DatasetError:
         return None
 
 

@@ -12,7 +12,7 @@ from offline_replay.experiments.sweep_settings import GinText, Settings, data_di
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.file_choice import Names, choose, parse_suffixes
 from offline_replay.formats.games import find_game
-from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.training.gin_files import find_gin_file, warn_of_early_overlays
 from offline_replay.training.run_data import require_apart
 

@@ -14,20 +14,17 @@ from typing import TextIO
 from gin import config_parser
 
 from offline_replay.errors import DatasetError, UsageError
-from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.location import Location
-from offline_replay.training.files import read_versioned_json, write_atomically
+from offline_replay.system.versions import Format
 from offline_replay.training.gin_files import open_gin_file, require_gin_files
+from offline_replay.training.resuming import IDLE_SETTINGS
 
-FORMAT = "offline_replay.sweep_run"
-VERSION = 1
+FORMAT = Format("offline_replay.sweep_run", 1)
 FILE_NAME = "sweep.json"
 ELSEWHERE = "Choose another --base_dir, or delete this folder to train it afresh"
 
 _LENGTH = re.compile(r"(^|\.)(FixedReplay)?Runner\.num_iterations$")
-_CHANGES_NO_SCORE = re.compile(
-    r"Runner\.(keep_checkpoints|show_progress)$|Buffer\.(prefetch|threads|storage)$"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,17 +49,14 @@ class Settings:
             changes.append("--skip_bad" if before.skip_bad else "no --skip_bad")
         for name in sorted(self.bindings.keys() | before.bindings.keys()):
             old, new = (settings.bindings.get(name, "unset") for settings in (before, self))
-            is_free = _CHANGES_NO_SCORE.search(name) or (
-                self.num_iterations and _LENGTH.search(name)
-            )
+            is_free = IDLE_SETTINGS.search(name) or (self.num_iterations and _LENGTH.search(name))
             if old != new and not is_free:
                 changes.append(f"{name} = {old} (now {new})")
         return changes
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
-    fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(settings)}
-    write_atomically(folder / FILE_NAME, json.dumps(fields, indent=1))
+    FORMAT.write(folder / FILE_NAME, dataclasses.asdict(settings))
 
 
 def read_settings(folder: Path) -> Settings:
@@ -71,7 +65,7 @@ def read_settings(folder: Path) -> Settings:
         cause = "it holds a run that no sweep started, so its settings are unknown"
         raise DatasetError(folder, cause, "Choose another --base_dir")
     remedy = "Copy it from another seed of this config, or choose another --base_dir"
-    fields = read_versioned_json(path, FORMAT, VERSION, remedy)
+    fields = FORMAT.read(path, remedy)
     try:
         return Settings(dict(fields["bindings"]), fields["data"], fields["skip_bad"])
     except (KeyError, TypeError, ValueError) as error:

@@ -12,9 +12,11 @@ import numpy as np
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.discovery import read_metadata
 from offline_replay.formats.index_set import MAX_INDICES, read_index_set
-from offline_replay.formats.layouts import CORE_COLUMNS, CheckpointFiles
+from offline_replay.formats.layouts.layout import CORE_COLUMNS, CheckpointFiles
+from offline_replay.formats.layouts.registry import read_array, read_header
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import Header, read_array, read_header, read_small_array
+from offline_replay.formats.npy import read_small_array
+from offline_replay.formats.rows import Header
 from offline_replay.system.arrays import Array
 
 ONE_SOURCE = "Copy all files of this suffix again from one source"
@@ -82,6 +84,16 @@ def read_add_count(files: CheckpointFiles) -> int | None:
         found = count.item() if count.size == 1 else f"an array of shape {count.shape}"
         raise DatasetError(location, f"add_count is {found}, which is impossible", COPY_AGAIN)
     return int(count.item())
+
+
+def reward_fault(content: Content, filled: int) -> DatasetError | None:
+    """Rows past the `filled` ones were never written, and may hold anything."""
+    fine = np.isfinite(content.columns.get("reward", np.zeros(0))[:filled])
+    if fine.all():
+        return None
+    bad = np.flatnonzero(~fine.reshape(filled, -1).all(axis=1))
+    cause = f"{len(bad):,} of its rewards are NaN or infinite, the first in row {bad[0]:,}"
+    return DatasetError(content.files.columns["reward"], cause, COPY_AGAIN)
 
 
 def _misfits(shapes: dict[str, tuple[int, ...]]) -> tuple[int, dict[str, str]]:

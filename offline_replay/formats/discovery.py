@@ -12,7 +12,9 @@ from offline_replay.errors import COPY_AGAIN, DatasetError, MissingFileError, Us
 from offline_replay.formats.byte_stream import read_whole
 from offline_replay.formats.file_choice import Names, choose
 from offline_replay.formats.games import find_game, name_key
-from offline_replay.formats.layouts import CheckpointFiles, group_files, suffix_of
+from offline_replay.formats.layouts import dopamine
+from offline_replay.formats.layouts.layout import CheckpointFiles, missing_file
+from offline_replay.formats.layouts.registry import group_files, suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import MAX_BYTES, Metadata, parse_metadata
 from offline_replay.system.resources import require_memory
@@ -21,6 +23,7 @@ Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
 _LOG_FOLDERS = ("replay_logs", "checkpoints")
+_ENDS = "episode_end_indices"
 _MAX_DEPTH = 4  # a download folder, its games, their runs, replay_logs
 _PARSED_GROWTH = 32  # bytes of objects for each byte of the worst JSON
 
@@ -66,6 +69,28 @@ def checkpoints_in(folder: Location, names: Iterable[str]) -> list[CheckpointFil
         own = (find_game(recorded) or recorded) if recorded else game
         named.append(dataclasses.replace(files, game=own, run=run))
     return named
+
+
+def dopamine_files(folder: Location, suffix: str, columns: list[str]) -> CheckpointFiles:
+    """The files that Dopamine's own `load` would read, whose suffix may be any word."""
+    names = folder.list()
+    if names.get("replay_logs"):
+        return dopamine_files(folder / "replay_logs", suffix, columns)
+    found = (f for f in checkpoints_in(folder, names) if f.layout == dopamine.LAYOUT)
+    files = next((f for f in found if str(f.suffix) == suffix), None)
+    if files is None:  # absent, or with a suffix that is a word
+        files = CheckpointFiles(folder, dopamine.LAYOUT, 0, {}, {})
+        for name in (*columns, "add_count", "invalid_range", _ENDS):
+            if not suffix.isdigit() and dopamine.file_name(name, suffix) in names:
+                kind = files.columns if name in columns else files.records
+                kind[name] = folder / dopamine.file_name(name, suffix)
+    for name in (*columns, "add_count", "invalid_range"):
+        if name not in files.columns | files.records:
+            raise missing_file(folder / dopamine.file_name(name, suffix), name)
+    if _ENDS in files.in_folder - files.records.keys():
+        warn(f"{files.expected(_ENDS)} is missing, so time-outs cannot be told from other steps.")
+    wanted = {name: files.columns[name] for name in columns}
+    return dataclasses.replace(files, columns=wanted, in_folder=frozenset())
 
 
 def _under(start: Location) -> list[CheckpointFiles]:

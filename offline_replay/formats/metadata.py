@@ -7,9 +7,9 @@ import json
 from typing import Any
 
 from offline_replay.errors import COPY_AGAIN, DatasetError
+from offline_replay.system.versions import Format
 
-FORMAT = "offline_replay.checkpoint"
-VERSION = 1
+FORMAT = Format("offline_replay.checkpoint", 1)
 MAX_BYTES = 256 << 20
 
 
@@ -31,7 +31,7 @@ class Metadata:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
+        return json.dumps(FORMAT.stamp(dataclasses.asdict(self)))
 
 
 _TYPES: dict[str, Any] = {
@@ -48,19 +48,8 @@ _TYPES: dict[str, Any] = {
 
 
 def parse_metadata(data: bytes, path: object) -> Metadata:
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(path, f"it is not valid JSON ({error})", COPY_AGAIN) from None
-    if not isinstance(fields, dict) or fields.pop("format", None) != FORMAT:
-        raise DatasetError(path, "it is not offline_replay's metadata", COPY_AGAIN)
-    version = fields.pop("version", None)
-    if version != VERSION:
-        raise DatasetError(
-            path,
-            f"it has format version {version!r}, and this release reads version {VERSION}",
-            "Upgrade offline_replay",
-        )
+    fields = FORMAT.parse(data, path, COPY_AGAIN)
+    del fields["format"], fields["version"]
     for name, value in fields.items():
         if name not in _TYPES or not isinstance(value, _TYPES[name]):
             raise DatasetError(path, f"its field {name!r} is not understood", COPY_AGAIN)

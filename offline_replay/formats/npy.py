@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import mmap
 import os
 import re
@@ -16,6 +14,7 @@ import numpy as np
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import ByteStream
 from offline_replay.formats.location import Location
+from offline_replay.formats.rows import Header
 from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import require_memory
@@ -36,24 +35,6 @@ _FIELDS = (
     rf"'shape': ?\((?P<shape>(?:(?:{_SIZE}, ?)+(?:{_SIZE})?)?)\)",
 )
 _HEADER = re.compile(rf"\{{(?:(?:{'|'.join(_FIELDS)})(?:, ?|(?=\}}))){{3}} *\}} *\n? *")
-
-
-@dataclasses.dataclass(frozen=True)
-class Header:
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]  # in this machine's byte order
-
-    @property
-    def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.row_bytes
 
 
 class NpyReader(ByteStream):
@@ -168,16 +149,6 @@ class NpyReader(ByteStream):
         size = self.location.size() if header.nbytes > _CHUNK_BYTES else None
         if size is not None and header.nbytes > size * (_MAX_DEFLATE_RATIO if self.is_gzip else 1):
             raise self.damaged(f"it is truncated: {size:,} bytes cannot hold shape {header.shape}")
-
-
-def read_header(location: Location) -> Header:
-    with NpyReader(location) as reader:
-        return reader.header
-
-
-def read_array(location: Location, remedy: str = "Use a machine with more memory") -> Array:
-    with NpyReader(location) as reader:
-        return reader.read_all(remedy)
 
 
 def read_small_array(location: Location) -> Array:

@@ -52,9 +52,9 @@ def write_episode(episode: Episode, path: Path, fps: float, max_steps: int | Non
 
 def captioned_pictures(episode: Episode, steps: int) -> Iterator[Array]:
     font = ImageFont.load_default(15)
-    for step, (frame, caption) in enumerate(
-        zip(_frames(episode, steps), captions(episode), strict=False)
-    ):
+    rewards = _rewards(episode)
+    pairs = zip(_frames(episode, steps), captions(episode), strict=False)
+    for step, (frame, caption) in enumerate(pairs):
         image = Image.fromarray(frame)
         scale = max(1, _WIDTH // image.width)
         image = image.resize((scale * image.width, scale * image.height), Image.Resampling.NEAREST)
@@ -64,7 +64,7 @@ def captioned_pictures(episode: Episode, steps: int) -> Iterator[Array]:
         draw = ImageDraw.Draw(picture)
         draw.rectangle((0, top, width * (step + 1) // len(episode), top + 2), _BAR)
         count, action, reward, total = caption
-        tint = _GAIN if "+" in reward[:8] else _LOSS if "-" in reward[:8] else _QUIET
+        tint = _QUIET if rewards is None else (_QUIET, _GAIN, _LOSS)[int(np.sign(rewards[step]))]
         draw.text((_MARGIN, top + 22), action, _TEXT, font, "ls")
         draw.text((width - _MARGIN, top + 22), reward, tint, font, "rs")
         draw.text((_MARGIN, top + 43), count, _QUIET, font, "ls")
@@ -76,11 +76,8 @@ def captions(episode: Episode) -> Iterator[tuple[str, str, str, str]]:
     """For each step: its number, the action taken on seeing its frame, the reward, their sum."""
     checkpoint = episode.checkpoint
     names = action_names(episode.game, checkpoint.full_action_set)
-    has_rewards = "reward" in checkpoint.schema
-    rewards = (
-        episode.rewards.reshape(len(episode), -1).sum(axis=1, dtype=float) if has_rewards else None
-    )
-    total, label = 0.0, "clipped total" if checkpoint.rewards_clipped else "total"
+    rewards, total = _rewards(episode), 0.0
+    label = "clipped total" if checkpoint.rewards_clipped else "total"
     for step, action in enumerate(episode.actions.reshape(len(episode), -1)):
         if len(action) == 1 and action.dtype.kind in "iu":
             name = names[action[0]] if 0 <= action[0] < len(names) else f"action {action[0]}"
@@ -94,6 +91,12 @@ def captions(episode: Episode) -> Iterator[tuple[str, str, str, str]]:
             total += rewards[step]
             reward = f"{rewards[step]:+.4g}" if rewards[step] else "0"
             yield count, name, f"reward {reward}", f"{label} {total:g}"
+
+
+def _rewards(episode: Episode) -> Array | None:
+    if "reward" not in episode.checkpoint.schema:
+        return None
+    return np.asarray(episode.rewards.reshape(len(episode), -1).sum(axis=1, dtype=float))
 
 
 def _frames(episode: Episode, steps: int) -> Iterator[Array]:

@@ -14,7 +14,7 @@ from offline_replay.dataset.opening import (
 )
 from offline_replay.errors import CacheError, DatasetError
 from offline_replay.formats.checkpoint_content import read_content
-from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.storage import cache
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.system.all_cores import OnProgress

@@ -11,15 +11,15 @@ import numpy as np
 from offline_replay.dataset.checkpoint import Checkpoint, open_checkpoint
 from offline_replay.dataset.opening import Outline, warn_about
 from offline_replay.errors import CacheError, DatasetError, warn
-from offline_replay.formats.layouts import CheckpointFiles
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import NpyReader
 from offline_replay.storage import cache
 from offline_replay.system.all_cores import run_on_all_cores
 from offline_replay.system.arrays import Array
+from offline_replay.system.versions import Format
 
-FORMAT = "offline_replay.inspect"
-VERSION = 1
+FORMAT = Format("offline_replay.inspect", 1)
 
 _MAX_COUNTED_ACTIONS = 1000
 _QUICKLY_READ_BYTES = 64 << 20
@@ -78,11 +78,11 @@ def as_json(summaries: Sequence[Summary]) -> dict[str, Any]:
         if error := summary.error:
             fields["error"] = {"path": error.path, "cause": error.cause, "remedy": error.remedy}
         checkpoints.append(fields)
-    return {"format": FORMAT, "version": VERSION, "checkpoints": checkpoints}
+    return FORMAT.stamp({"checkpoints": checkpoints})
 
 
 def _summarise(files: CheckpointFiles) -> tuple[Summary, Outline | None]:
-    names = Summary(str(files.folder), files.game, files.run, files.suffix, files.layout.value)
+    names = Summary(str(files.folder), files.game, files.run, files.suffix, files.layout.name)
     try:
         checkpoint = open_checkpoint(files)
         figures = _figures(checkpoint) | _storage(checkpoint)
@@ -153,7 +153,7 @@ def _storage(checkpoint: Checkpoint) -> dict[str, Any]:
 def _look_for_truncation(source: Location) -> None:
     if not source.is_local:
         return
-    with NpyReader(source) as reader:
+    with open_rows(source) as reader:
         if reader.ends_as_expected():
             return
         if reader.header.nbytes <= _QUICKLY_READ_BYTES:

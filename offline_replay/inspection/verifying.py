@@ -11,12 +11,17 @@ from zlib_ng import zlib_ng
 from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint
 from offline_replay.dataset.opening import Outline, warn_about
 from offline_replay.dataset.ring import find_ring
-from offline_replay.errors import COPY_AGAIN, CacheError, DatasetError, warn
+from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats import games
-from offline_replay.formats.checkpoint_content import ONE_SOURCE, Content, read_content
-from offline_replay.formats.layouts import CheckpointFiles, Layout
+from offline_replay.formats.checkpoint_content import (
+    ONE_SOURCE,
+    Content,
+    read_content,
+    reward_fault,
+)
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import NpyReader
 from offline_replay.storage import cache
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.packed_file import PackedFile
@@ -47,7 +52,7 @@ def verify_checkpoint(files: CheckpointFiles, on_progress: OnProgress = lambda _
             frames = _ScannedFrames(source, on_progress)
             _check_packed_copy(frames)
         except DatasetError as error:
-            problems += [error] if str(error) not in map(str, problems) else []
+            problems += [error] if all(error.args != known.args for known in problems) else []
     else:
         problems.append(files.missing("observation"))
     _check_rows(content, frames if content.observations else None, verdict)
@@ -82,7 +87,7 @@ class _ScannedFrames(PackedFrames):
     """What one pass over the source shows, so that nothing needs packing."""
 
     def __init__(self, source: Location, on_progress: OnProgress) -> None:
-        with NpyReader(source) as reader:
+        with open_rows(source) as reader:
             super().__init__(source, reader.header)
             self.blank, self.checksum = np.zeros(self.header.rows, bool), 0
             step = max(1, _CHUNK_BYTES // self.header.row_bytes)
@@ -139,10 +144,8 @@ def _check_rows(content: Content, frames: _ScannedFrames | None, verdict: Verdic
 
 
 def _impossible_values(content: Content, filled: int, knows_game: bool) -> Iterator[DatasetError]:
-    rewards, actions = content.columns.get("reward"), content.columns.get("action")
-    if rewards is not None and len(bad := _rows_with(~np.isfinite(rewards[:filled]))):
-        cause = f"{len(bad):,} of its rewards are NaN or infinite, the first in row {bad[0]:,}"
-        yield DatasetError(content.files.columns["reward"], cause, COPY_AGAIN)
+    yield from filter(None, [reward_fault(content, filled)])
+    actions = content.columns.get("action")
     if actions is None or actions.dtype.kind not in "iu" or actions.ndim != 1 or not knows_game:
         return
     count = _action_count(content)
@@ -161,7 +164,7 @@ def _action_count(content: Content) -> int | None:
         return metadata.num_actions
     if game is None:
         return None
-    is_full = metadata.full_action_set if metadata else content.files.layout is Layout.SHARDS
+    is_full = content.files.has_full_action_set(metadata)
     return len(games.FULL_ACTION_NAMES if is_full else games.minimal_actions(game))
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.adapters.dopamine import compat
 from offline_replay.errors import DatasetError, MissingFileError, UsageError
 from offline_replay.formats import games
 
@@ -58,28 +57,6 @@ class GymnasiumTask:
         return observation, float(reward), terminated, info
 
 
-def create_environment(task: Task, rom: str | None = None) -> Environment:
-    """Gin bindings of create_atari_environment and AtariPreprocessing apply."""
-    if not task.is_atari:
-        if rom is not None:
-            raise UsageError(f"A ROM was given, but {task.name} is not an Atari game.")
-        return GymnasiumTask(task.name)
-    compat.repair()
-    import ale_py
-    import gymnasium
-    from dopamine.discrete_domains import atari_lib
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
-    environment = atari_lib.create_atari_environment(game_name=games.find_game(task.name))
-    game = environment.environment.unwrapped
-    if rom is not None:
-        _use_rom(game, games.rom_id(task.name), Path(rom))
-    if task.full_action_set:
-        game._action_set = game.ale.getLegalActionSet()
-        game.action_space = gymnasium.spaces.Discrete(len(game._action_set))
-    return environment
-
-
 def action_count(environment: Environment) -> int:
     if not hasattr(environment.action_space, "n"):
         raise UsageError(
@@ -118,7 +95,7 @@ def _innermost(environment: Environment) -> Any:
     return getattr(getattr(environment, "environment", None), "unwrapped", None)
 
 
-def _use_rom(game: Any, rom_id: str, rom: Path) -> None:
+def use_rom(game: Any, rom_id: str, rom: Path) -> None:
     """ALE ends the process on a ROM that it cannot place, so the checks come first."""
     remedy = f"Give the path of a {rom_id}.bin"
     if not rom.is_file():

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.opening import open_checkpoints
 from offline_replay.dataset.selection import Selection
 from offline_replay.formats.discovery import Paths, find_checkpoints
 from offline_replay.formats.file_choice import Names
+from offline_replay.sampling.options import Options, Transform
 
 # The methods import these themselves: they load Numba, which listing episodes does not need.
 if TYPE_CHECKING:
@@ -27,30 +28,73 @@ def open_dataset(
     storage: str = "packed",
     skip_bad: bool = False,
 ) -> Dataset:
-    """Opens a checkpoint, a run, a game, a root of games, or a list of any of these.
+    """Opens replay logs, and reads everything but their frames.
 
-    Frames are packed, or loaded with storage="memory", only once something needs them.
-    `skip_bad` leaves out damaged checkpoints with a warning each, and so reads all frames now.
+    Args:
+        path: A checkpoint's file, a run, a game, a root of games, an fsspec URL, or a list.
+        games: Which games to open, as in "Pong" or ["Pong", "Breakout"]. The default is all.
+        runs: Which runs of each game to open, as in 1 or "1,2".
+        suffixes: Which checkpoints of each run to open, as in 3, "0-9,49" or range(10).
+        storage: "packed" reads frames from compressed files, and "memory" loads them raw.
+            Either happens only once something needs a frame.
+        skip_bad: Leaves out each damaged checkpoint with a warning. This reads all frames now.
+
+    Example:
+        dataset = open_dataset("data/Pong/1", suffixes="0-1")
+        batch = dataset.transitions().sample(32)
     """
     found = find_checkpoints(path, games, runs, suffixes, skip_missing=skip_bad)
     return Dataset(Corpus(open_checkpoints(found, storage, skip_bad)))
 
 
 class Dataset(Selection):
-    """The real steps of some checkpoints.
+    """The real steps of some checkpoints. `open_dataset` makes one, and `len` counts its steps.
 
-    Each kind of batch also takes the options seed, clip_rewards, channels_first,
-    full_action_set, balance_games, transform and threads.
+    Selections such as `best_episodes` give a smaller Dataset that shares the data.
+    `transitions`, `sequences` and `states` give batches.
+
+    Example:
+        best = open_dataset("data/Breakout/1").best_episodes(fraction=0.1)
+        windows = best.sequences(length=30).sample(64)
     """
 
     def transitions(
-        self, stack_size: int = 4, update_horizon: int = 1, gamma: float = 0.99, **options: Any
+        self,
+        stack_size: int = 4,
+        update_horizon: int = 1,
+        gamma: float = 0.99,
+        *,
+        seed: int | None = None,
+        clip_rewards: bool = False,
+        channels_first: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
+        transform: Transform | None = None,
+        threads: int = 1,
     ) -> Transitions:
-        from offline_replay.sampling.source import Options
+        """Transitions, with the fields of a batch from Dopamine's buffer.
+
+        Args:
+            stack_size: How many consecutive observations make a state.
+            update_horizon: How many steps lie between a state and its next state.
+            gamma: The discount in the sum of those steps' rewards.
+            seed: Seeds `sample`, and is the default seed of epochs.
+            clip_rewards: Clips each reward to [-1, 1], before any sum.
+            channels_first: Gives states of shape (4, 84, 84) in place of (84, 84, 4).
+            full_action_set: Numbers actions as in ALE's full set of 18.
+            balance_games: Draws each game equally often.
+            transform: A function that is applied to each whole batch.
+            threads: How many threads share the work of one batch.
+
+        Example:
+            batch = dataset.transitions(update_horizon=3, seed=0).sample(32)
+            batch.state, batch.action, batch.reward, batch.next_state, batch.terminal
+        """
         from offline_replay.sampling.transitions import Transitions
 
-        chosen = Options(stack_size, **options)
-        return Transitions(self._corpus, self._table, update_horizon, gamma, chosen)
+        flags = (clip_rewards, channels_first, full_action_set, balance_games)
+        chosen = Options(stack_size, seed, *flags, transform, threads)
+        return Transitions(self.corpus, self.table, update_horizon, gamma, chosen)
 
     def sequences(
         self,
@@ -58,26 +102,61 @@ class Dataset(Selection):
         stack_size: int = 4,
         gamma: float = 1.0,
         complete_only: bool = True,
-        **options: Any,
+        *,
+        seed: int | None = None,
+        clip_rewards: bool = False,
+        channels_first: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
+        transform: Transform | None = None,
+        threads: int = 1,
     ) -> Sequences:
-        from offline_replay.sampling.sequences import Sequences
-        from offline_replay.sampling.source import Options
+        """Windows of consecutive steps with their returns-to-go, for sequence models.
 
-        chosen = Options(stack_size, **options)
-        return Sequences(self._corpus, self._table, length, gamma, complete_only, chosen)
+        Args:
+            length: How many steps a window has. One window starts at each step.
+            gamma: The discount of the returns-to-go.
+            complete_only: Leaves out episodes whose start or end is not in the data.
+            stack_size, seed, clip_rewards, channels_first, full_action_set, balance_games,
+                transform, threads: As for `transitions`.
+
+        Example:
+            batch = dataset.sequences(30).sample(64)
+            batch.observations, batch.actions, batch.returns_to_go, batch.mask
+        """
+        from offline_replay.sampling.sequences import Sequences
+
+        flags = (clip_rewards, channels_first, full_action_set, balance_games)
+        chosen = Options(stack_size, seed, *flags, transform, threads)
+        return Sequences(self.corpus, self.table, length, gamma, complete_only, chosen)
 
     def states(
         self,
         stack_size: int = 4,
         with_previous: bool = False,
         with_next: bool = False,
-        **options: Any,
+        *,
+        seed: int | None = None,
+        clip_rewards: bool = False,
+        channels_first: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
+        transform: Transform | None = None,
+        threads: int = 1,
     ) -> States:
-        from offline_replay.sampling.source import Options
+        """Stacked states with their actions, for cloning and for representation learning.
+
+        Args:
+            with_previous: Adds the state one step earlier, as `previous_state`.
+            with_next: Adds the state one step later, as `next_state`.
+            stack_size, seed, clip_rewards, channels_first, full_action_set, balance_games,
+                transform, threads: As for `transitions`.
+        """
         from offline_replay.sampling.states import States
 
-        chosen = Options(stack_size, **options)
-        return States(self._corpus, self._table, with_previous, with_next, chosen)
+        flags = (clip_rewards, channels_first, full_action_set, balance_games)
+        chosen = Options(stack_size, seed, *flags, transform, threads)
+        return States(self.corpus, self.table, with_previous, with_next, chosen)
 
     def prioritized_transitions(
         self,
@@ -87,10 +166,37 @@ class Dataset(Selection):
         beta: float = 0.4,
         final_beta: float = 1.0,
         beta_steps: int = 1_000_000,
-        **transitions: Any,
+        stack_size: int = 4,
+        update_horizon: int = 1,
+        gamma: float = 0.99,
+        seed: int | None = None,
+        clip_rewards: bool = False,
+        channels_first: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
+        transform: Transform | None = None,
+        threads: int = 1,
     ) -> PrioritizedTransitions:
-        """Also takes the arguments of `transitions`."""
-        from offline_replay.sampling.prioritized import PrioritizedTransitions
+        """Transitions that are drawn in proportion to (priority + epsilon) ** exponent.
 
-        source = self.transitions(**transitions)
+        Args:
+            exponent: 0 draws uniformly, and 1 in proportion to the priorities.
+            epsilon: Keeps a transition whose priority is 0 within reach.
+            beta, final_beta, beta_steps: The exponent of the importance weights moves in a line
+                from `beta` to `final_beta` over `beta_steps` batches.
+            update_horizon, gamma: As for `transitions`.
+            stack_size, seed, clip_rewards, channels_first, full_action_set, balance_games,
+                transform, threads: As for `transitions`.
+
+        Example:
+            sampler = dataset.prioritized_transitions(seed=0)
+            batch = sampler.sample(32)
+            sampler.update(batch.indices, abs(batch.reward))
+        """
+        from offline_replay.sampling.prioritized import PrioritizedTransitions
+        from offline_replay.sampling.transitions import Transitions
+
+        flags = (clip_rewards, channels_first, full_action_set, balance_games)
+        chosen = Options(stack_size, seed, *flags, transform, threads)
+        source = Transitions(self.corpus, self.table, update_horizon, gamma, chosen)
         return PrioritizedTransitions(source, exponent, epsilon, (beta, final_beta, beta_steps))

@@ -13,11 +13,12 @@ from offline_replay.sampling.permutation import permute
 from offline_replay.sampling.prefetch import Prefetcher
 from offline_replay.sampling.steps import Steps
 from offline_replay.system.arrays import Array
+from offline_replay.system.versions import Format
 
-POSITION_FORMAT, POSITION_VERSION = "offline_replay.position", 1
+FORMAT = Format("offline_replay.position", 1)
 
 
-class GameRanks:
+class GameItems:
     """Numbers each game's items apart, so that games can be drawn equally often."""
 
     def __init__(self, steps: Steps, game_ids: Array) -> None:
@@ -28,14 +29,14 @@ class GameRanks:
         self.sizes = sizes[sizes > 0]
         self._starts = self.sizes.cumsum() - self.sizes
 
-    def ranks(self, games: Array, within: Array) -> Array:
+    def items(self, games: Array, within: Array) -> Array:
         positions = self._starts[games] + within
-        ranks: Array = positions + self._shifts[self._ends.searchsorted(positions, "right")]
-        return ranks
+        items: Array = positions + self._shifts[self._ends.searchsorted(positions, "right")]
+        return items
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         games = rng.integers(len(self.sizes), size=count)
-        return self.ranks(games, rng.integers(self.sizes[games]))
+        return self.items(games, rng.integers(self.sizes[games]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ class EpochPlan:
     """Which items are in each batch of one process. Processes take turns along one order."""
 
     size: int
-    by_game: GameRanks | None
+    by_game: GameItems | None
     batch_size: int
     seed: int
     shuffle: bool = True
@@ -67,7 +68,7 @@ class EpochPlan:
             return self.size // (self.batch_size * self.world_size)
         return -(-len(range(self.rank, self.size, self.world_size)) // self.batch_size)
 
-    def ranks(self, epoch: int, batch: int) -> Array:
+    def items(self, epoch: int, batch: int) -> Array:
         stride = self.batch_size * self.world_size
         stop = min((batch + 1) * stride, self.size)
         positions = np.arange(batch * stride + self.rank, stop, self.world_size)
@@ -75,7 +76,7 @@ class EpochPlan:
             return self._order(positions, self.size, (epoch,))
         return self._balanced(self.by_game, epoch * self.size + positions)
 
-    def _balanced(self, by_game: GameRanks, positions: Array) -> Array:
+    def _balanced(self, by_game: GameItems, positions: Array) -> Array:
         """Games take turns, and each goes through all its items before repeating one."""
         count = len(by_game.sizes)
         turns = positions // count
@@ -85,7 +86,7 @@ class EpochPlan:
         for game, lap in set(zip(games.tolist(), passes.tolist(), strict=True)):
             chosen = (games == game) & (passes == lap)
             within[chosen] = self._order(within[chosen], int(by_game.sizes[game]), (lap, game))
-        return by_game.ranks(games, within)
+        return by_game.items(games, within)
 
     def _order(self, positions: Array, size: int, key: tuple[int, ...]) -> Array:
         return permute(positions, size, (self.seed, *key)) if self.shuffle else positions
@@ -125,12 +126,11 @@ class BatchIterator(Iterator[Any]):
     def _identity(self) -> dict[str, Any]:
         settings = vars(self._plan) | {"by_game": self._plan.by_game is not None}
         del settings["rank"]  # so that one process may save the position for all
-        plain = {name: int(value) for name, value in settings.items()}
-        return {"format": POSITION_FORMAT, "version": POSITION_VERSION, **plain}
+        return FORMAT.stamp({name: int(value) for name, value in settings.items()})
 
     def _draw(self) -> Array:
         self._position += 1
-        return self._plan.ranks(*divmod(self._position - 1, len(self._plan)))
+        return self._plan.items(*divmod(self._position - 1, len(self._plan)))
 
     def _tell(self) -> int:
         return self._position

@@ -38,12 +38,12 @@ class PrioritizedTransitions:
         require_positive(beta_steps=beta_steps)
         if not all(value >= 0 for value in (exponent, epsilon, beta, final_beta)):
             raise UsageError("exponent, epsilon, beta and final_beta must not be negative.")
-        if transitions._options.balance_games:
+        if transitions.options.balance_games:
             raise UsageError("Priorities decide what is drawn, so leave balance_games out.")
         self._transitions, self._exponent, self._epsilon = transitions, exponent, epsilon
-        self._tree = SumTree(np.ones(len(transitions), np.float32))
+        self.tree = SumTree(np.ones(len(transitions), np.float32))
         self._batches = 0
-        self._drawn = (np.empty(0, np.int64), np.empty(0, np.int64))  # indices, and their ranks
+        self._drawn = (np.empty(0, np.int64), np.empty(0, np.int64))  # indices, and their items
         self.max_recorded_priority = 1.0
 
     def __len__(self) -> int:
@@ -51,34 +51,36 @@ class PrioritizedTransitions:
 
     @property
     def beta(self) -> float:
+        """The exponent of the next batch's importance weights."""
         first, final, steps = self._schedule
         return first + (final - first) * min(1.0, self._batches / steps)
 
     def sample(self, batch_size: int) -> Any:
-        beta, ranks = self.beta, self._draw(batch_size)
+        """Draws `batch_size` transitions by priority, with `probabilities` and `weights`."""
+        beta, items = self.beta, self.draw(self._transitions.rng, batch_size)
         fields = {
             f"stored_{name}" if name in ("probabilities", "weights") else name: values
-            for name, values in self._fields(ranks).items()
+            for name, values in self.build(items).items()
         }
-        probabilities = self._probabilities(ranks)
+        probabilities = self.tree.leaves[items].astype(np.float64) / self.tree.total
         fields["probabilities"] = probabilities.astype(np.float32)
         fields["weights"] = importance_weights(probabilities, beta)
-        return self._transitions._finish(fields)
+        return self._transitions.finish(fields)
 
     def update(self, indices: Any, priorities: Any) -> None:
         """Sets the priorities, such as absolute TD errors, of a batch's `indices`."""
-        ranks, values = self._ranks(indices), np.asarray(priorities, np.float64).reshape(-1)
-        if len(values) != len(ranks):
-            raise UsageError(f"There are {len(ranks)} indices but {len(values)} priorities.")
+        items, values = self.items_at(indices), np.asarray(priorities, np.float64).reshape(-1)
+        if len(values) != len(items):
+            raise UsageError(f"There are {len(items)} indices but {len(values)} priorities.")
         highest = values.max(initial=0)
         if not (values.min(initial=0) >= 0 and highest <= _LARGEST ** (1 / max(1, self._exponent))):
             raise UsageError(f"Priorities must be finite and not negative, but are {values}.")
-        self._tree.set(ranks, (values + self._epsilon) ** self._exponent)
+        self.tree.set(items, (values + self._epsilon) ** self._exponent)
         self.max_recorded_priority = max(self.max_recorded_priority, float(highest))
 
     def priorities(self, indices: Any) -> Array:
-        """The weights that these are drawn by, after epsilon and the exponent."""
-        weights: Array = self._tree.leaves[self._ranks(indices)]
+        """The weights that these `indices` are drawn by, after epsilon and the exponent."""
+        weights: Array = self.tree.leaves[self.items_at(indices)]
         return weights
 
     def get_state(self) -> dict[str, Any]:
@@ -87,35 +89,34 @@ class PrioritizedTransitions:
             "generator": self._transitions.get_state(),
             "batches": self._batches,
             "max_recorded_priority": self.max_recorded_priority,
-            "priorities": self._tree.leaves.copy(),
+            "priorities": self.tree.leaves.copy(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Restores the priorities and the generator from a `state` that `get_state` gave."""
         if len(state.get("priorities", ())) != len(self):
             raise UsageError(f"This state does not hold priorities for {len(self):,} transitions.")
         self._transitions.set_state(state["generator"])
         self._batches, self.max_recorded_priority = state["batches"], state["max_recorded_priority"]
-        self._tree = SumTree(np.array(state["priorities"], np.float32))
+        self.tree = SumTree(np.array(state["priorities"], np.float32))
 
-    def _draw(self, batch_size: int) -> Array:
-        """One draw from each of `batch_size` equal parts of the total, as in Dopamine."""
+    def draw(self, rng: np.random.Generator, batch_size: int) -> Array:
+        """Draws with `rng` once from each of `batch_size` equal parts of the total."""
         require_positive(batch_size=batch_size)
-        total = self._tree.total
+        total = self.tree.total
         if total <= 0:
             raise UsageError("Every priority is zero, so nothing can be drawn. Use an epsilon.")
         self._batches += 1
-        places = np.arange(batch_size) + self._transitions._rng.random(batch_size)
-        return self._tree.find(places * (total / batch_size))
+        places = np.arange(batch_size) + rng.random(batch_size)
+        return self.tree.find(places * (total / batch_size))
 
-    def _fields(self, ranks: Array) -> dict[str, Array]:
-        fields = self._transitions._fields(ranks)
-        self._drawn = (fields["indices"].copy(), ranks)
+    def build(self, items: Array) -> dict[str, Array]:
+        """Reads the arrays of these `items`, and draws nothing."""
+        fields = self._transitions.build(items)
+        self._drawn = (fields["indices"].copy(), items)
         return fields
 
-    def _probabilities(self, ranks: Array) -> Array:
-        probabilities: Array = self._tree.leaves[ranks].astype(np.float64) / self._tree.total
-        return probabilities
-
-    def _ranks(self, indices: Any) -> Array:
-        drawn, ranks = self._drawn  # nearly every update is for the batch just drawn
-        return ranks if np.array_equal(indices, drawn) else self._transitions._ranks(indices)
+    def items_at(self, indices: Any) -> Array:
+        """The item at each of these dataset `indices`."""
+        drawn, items = self._drawn  # nearly every update is for the batch just drawn
+        return items if np.array_equal(indices, drawn) else self._transitions.items_at(indices)

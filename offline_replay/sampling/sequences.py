@@ -7,7 +7,8 @@ import numpy as np
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import require_discount, require_positive
-from offline_replay.sampling.source import BatchSource, Options
+from offline_replay.sampling.options import Options
+from offline_replay.sampling.source import BatchSource
 from offline_replay.sampling.steps import LENGTH, index_of
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import compiled
@@ -51,7 +52,7 @@ class Sequences(BatchSource):
         return matrix.astype(np.float32) if matrix.dtype == np.float16 else matrix
 
     def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
-        stacks = self._steps.stack_rows(episodes, steps, self._offsets, self._options.stack_size)
+        stacks = self._steps.stack_rows(episodes, steps, self._offsets, self.options.stack_size)
         rows, table = stacks[:, :, -1], self._steps.table
         mask = rows >= 0
         fields = {

@@ -7,7 +7,8 @@ import numpy as np
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import require_positive
-from offline_replay.sampling.source import BatchSource, Options
+from offline_replay.sampling.options import Options
+from offline_replay.sampling.source import BatchSource
 from offline_replay.system.arrays import Array
 
 
@@ -32,7 +33,7 @@ class States(BatchSource):
         self._offsets = np.arange(len(self._names)) - bool(with_previous)
 
     def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
-        stacks = self._steps.stack_rows(episodes, steps, self._offsets, self._options.stack_size)
+        stacks = self._steps.stack_rows(episodes, steps, self._offsets, self.options.stack_size)
         states = dict(zip(self._names, self._stacks(stacks, stacks_first=True), strict=True))
         here = stacks[:, self._names.index("state"), -1]
         return {

@@ -14,9 +14,9 @@ BASE, ROWS, FIRST_SLOT, LENGTH = range(4)
 
 
 class Steps:
-    """Steps `first` to `stop` - 1 of each episode. A *rank* counts them, in order, from 0.
+    """Steps `first` to `stop` - 1 of each episode. Each is an *item*, counted in order from 0.
 
-    Drawing ranks uniformly is drawing steps uniformly, with nothing to reject and no list
+    Drawing items uniformly is drawing steps uniformly, with nothing to reject and no list
     of steps to hold.
     """
 
@@ -26,16 +26,16 @@ class Steps:
         self.ends = self.counts.cumsum()
         self.total = int(self.counts.sum())
         self._first = first
-        self._rank_of_step_0 = self.ends - self.counts - first
+        self._item_of_step_0 = self.ends - self.counts - first
         bases, rows = corpus.bases[table.file], corpus.rows[table.file]
         first_slots = (table.start + corpus.oldest[table.file]) % rows
         self.spans = np.stack([bases, rows, first_slots, table.length], axis=1)
         self._keys = bases + table.start
 
-    def at_ranks(self, ranks: Array) -> tuple[Array, Array]:
-        """The episode and the step of each rank."""
-        episodes = self.ends.searchsorted(ranks, "right")
-        return episodes, ranks - self._rank_of_step_0[episodes]
+    def at_items(self, items: Array) -> tuple[Array, Array]:
+        """The episode and the step of each item."""
+        episodes = self.ends.searchsorted(items, "right")
+        return episodes, items - self._item_of_step_0[episodes]
 
     def at_indices(self, indices: Array) -> tuple[Array, Array]:
         """The episode and the step of each index. The step is -1 for a row that is none."""
@@ -46,12 +46,12 @@ class Steps:
         is_step = (times >= 0) & (steps >= 0) & (steps < self.table.length[episodes])
         return episodes, np.where(is_step, steps, -1)
 
-    def ranks(self, indices: Array) -> Array:
-        """The rank of each index, or -1 where it cannot be drawn."""
+    def items(self, indices: Array) -> Array:
+        """The item at each index, or -1 where it cannot be drawn."""
         episodes, steps = self.at_indices(indices)
         offsets = steps - self._first[episodes]
         drawable = (steps >= 0) & (offsets >= 0) & (offsets < self.counts[episodes])
-        return np.where(drawable, self._rank_of_step_0[episodes] + steps, -1)
+        return np.where(drawable, self._item_of_step_0[episodes] + steps, -1)
 
     def stack_rows(self, episodes: Array, steps: Array, offsets: Array, depth: int) -> Array:
         """Indices of shape (windows, offsets, depth): the stack that ends at step + offset.

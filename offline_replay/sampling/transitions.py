@@ -10,8 +10,9 @@ import numpy as np
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.errors import RowError, require_discount, require_positive
-from offline_replay.formats.layouts import CORE_COLUMNS
-from offline_replay.sampling.source import BatchSource, Options, as_integers
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
+from offline_replay.sampling.options import Options
+from offline_replay.sampling.source import BatchSource, as_integers
 from offline_replay.sampling.steps import LENGTH, index_of
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import compiled
@@ -23,7 +24,11 @@ FIELDS = (
 
 
 class Transitions(BatchSource):
-    """Has Dopamine's fields in its order, then any extra columns."""
+    """What `Dataset.transitions` gives. See `BatchSource` for how to read it.
+
+    A batch has `state`, `action`, `reward`, `next_state`, `next_action`, `next_reward`,
+    `terminal` and `indices`, in Dopamine's order, and then any extra columns.
+    """
 
     kind = "Transition"
 
@@ -42,7 +47,7 @@ class Transitions(BatchSource):
         super().__init__(corpus, table, first, stop, options)
         self._horizon = update_horizon
         self._discounts = np.array([math.pow(gamma, n) for n in range(update_horizon)], np.float32)
-        self._extras = {
+        self.extras = {
             name: f"stored_{name}" if name in (*FIELDS, "game_id") else name
             for name in corpus.schema
             if name not in CORE_COLUMNS
@@ -54,36 +59,40 @@ class Transitions(BatchSource):
 
     def at(self, indices: Any) -> Any:
         """The batch for these dataset indices. One that is not a valid transition is an error."""
-        return self._batch(self._ranks(indices))
+        return self.batch(self.items_at(indices))
 
     def is_valid(self, indices: Any) -> Array:
-        return self._steps.ranks(as_integers(indices)) >= 0
+        """Whether a transition starts at each of these dataset `indices`."""
+        return self._steps.items(as_integers(indices)) >= 0
 
-    def _ranks(self, indices: Any) -> Array:
+    def items_at(self, indices: Any) -> Array:
+        """The item at each of these dataset `indices`, which must all be valid."""
         indices = as_integers(indices)
-        ranks = self._steps.ranks(indices)
-        if (ranks < 0).any():
-            raise self._refusal(int(indices[ranks.argmin()]))
-        return ranks
+        items = self._steps.items(indices)
+        if (items < 0).any():
+            raise self._refusal(int(indices[items.argmin()]))
+        return items
 
-    def _indices(self, ranks: Array) -> Array:
-        rows = self._steps.stack_rows(*self._steps.at_ranks(ranks), np.zeros(1, np.int64), 1)
+    def indices_of(self, items: Array) -> Array:
+        """The dataset index of each of these `items`."""
+        rows = self._steps.stack_rows(*self._steps.at_items(items), np.zeros(1, np.int64), 1)
         return rows[:, 0, 0]
 
-    def _state_rows(self, index: int) -> Array:
-        """The rows of the stack that ends at any step whose earlier frames are known."""
+    def state_rows(self, index: int) -> Array:
+        """The rows of the stack that ends at `index`, a step whose earlier frames are known."""
         episodes, steps = self._steps.at_indices(as_integers(index))
-        depth = self._options.stack_size
+        depth = self.options.stack_size
         if steps[0] < self._steps.table[episodes].first_stacked_step(depth)[0]:
             raise self._refusal(index)
         return self._steps.stack_rows(episodes, steps, np.zeros(1, np.int64), depth)
 
-    def _state(self, index: int) -> Array:
-        state: Array = self._stacks(self._state_rows(index), stacks_first=False)[0, 0]
+    def state_at(self, index: int) -> Array:
+        """The stacked state at the step with this dataset `index`."""
+        state: Array = self._stacks(self.state_rows(index), stacks_first=False)[0, 0]
         return state
 
     def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
-        depth, schema = self._options.stack_size, self._corpus.schema
+        depth, schema = self.options.stack_size, self._corpus.schema
         stacks, path, terminal = _plan(
             self._steps.spans, self._reads_on, episodes, steps, depth, self._horizon
         )
@@ -105,7 +114,7 @@ class Transitions(BatchSource):
             "terminal": terminal.astype(schema["terminal"][1]),
             "indices": here.astype(self._corpus.index_dtype),
         }
-        for name, field in self._extras.items():
+        for name, field in self.extras.items():
             fields[field] = self._corpus.take(name, here)
         return fields
 

@@ -19,6 +19,7 @@ from offline_replay.formats.location import Location
 from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
 from offline_replay.storage.packing import write_packed
 from offline_replay.system.all_cores import OnProgress, run_on_all_cores
+from offline_replay.system.atomic import atomically
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import cache_folder
 
@@ -152,15 +153,8 @@ def _alone_with(path: Path, on_progress: OnProgress | None) -> Iterator[None]:
 def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
     # A name of its own, so that two packers never share a file even where locks do not work.
     partial = path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            neighbours = functools.partial(_neighbours_dictionaries, source)
-            write_packed(source, file, on_progress, neighbours)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomically(path, partial), partial.open("wb") as file:
+        write_packed(source, file, on_progress, functools.partial(_neighbours_dictionaries, source))
 
 
 def _neighbours_dictionaries(source: Location, codec: str, row_bytes: int) -> Iterator[bytes]:

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from offline_replay.errors import CacheError, DatasetError, UsageError
+from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import Header, NpyReader
+from offline_replay.formats.rows import Header
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PATCHES, PackedFile
 from offline_replay.storage.packing import find_blanks
@@ -164,7 +165,7 @@ class MemoryFrames:
         return part
 
     def _load(self) -> Array:
-        with NpyReader(self.source) as reader:
+        with open_rows(self.source) as reader:
             if reader.header != self.header or self._stamp not in (None, self.source.stamp()):
                 raise _changed(self.source)
             if self._stop - self._first == self.header.rows:
@@ -182,7 +183,7 @@ class MemoryFrames:
 def _scan(source: Location, slots: Array) -> Array:
     """Inflates the source only as far as the last of `slots`."""
     needed = int(slots.max(initial=-1)) + 1
-    with NpyReader(source) as reader:
+    with open_rows(source) as reader:
         if needed * reader.header.row_bytes < 1 << 20:
             seen = [find_blanks(reader.read_rows(max(needed, 1)))]
         else:

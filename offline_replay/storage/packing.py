@@ -9,8 +9,9 @@ from typing import BinaryIO, Protocol
 import numpy as np
 from zlib_ng import zlib_ng
 
+from offline_replay.formats.layouts.registry import open_rows, read_header
 from offline_replay.formats.location import Location
-from offline_replay.formats.npy import NpyReader, read_header
+from offline_replay.formats.rows import RowReader
 from offline_replay.storage import zstd_encoder
 from offline_replay.storage.packed_file import (
     PATCHABLE_ROW_BYTES,
@@ -65,7 +66,7 @@ def write_packed(
     while True:
         file.seek(0)
         file.truncate()
-        with NpyReader(source) as reader:
+        with open_rows(source) as reader:
             packer, may_retry = _Packer(reader, file, *forms[0], size), len(forms) > 1
             for fraction in packer.write_blocks(candidates.pop(forms[0][0], ())):
                 furthest = max(furthest, fraction)
@@ -98,7 +99,7 @@ def _is_small(source_bytes: int | None) -> bool:
 
 class _Packer:
     def __init__(
-        self, reader: NpyReader, file: BinaryIO, codec: str, block_rows: int, size: int | None
+        self, reader: RowReader, file: BinaryIO, codec: str, block_rows: int, size: int | None
     ) -> None:
         self._reader, self._file, self._header = reader, file, reader.header
         self._codec, self._block_rows, self._source_bytes = codec, block_rows, size

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from offline_replay.errors import DatasetError, OfflineReplayError, UsageError, warn
+from offline_replay.system.all_cores import run_on_all_cores
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import cache_folder
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -30,16 +32,21 @@ class ClusterError(OfflineReplayError):
     """The scheduler or the workers failed, and not the task."""
 
 
-def run_on_cluster(
-    task: Callable[[_Item], _Result],
+def run_anywhere(
+    task: Callable[..., _Result],
     items: Sequence[_Item],
     description: str,
-    scheduler: str,
-    cache: Path,
+    workers: int | None,
+    scheduler: str | None,
     output: Path | None = None,
 ) -> list[_Result]:
-    """The results, in order. The first error cancels the tasks that have not started."""
-    results = {}
+    """The results, in order, from this machine's cores or a scheduler's workers.
+
+    The first error cancels the tasks that have not started.
+    """
+    if scheduler is None:
+        return run_on_all_cores(task, items, description, workers)
+    results, cache = {}, cache_folder()
     with (
         progress_bar(description, len(items), "file") as bar,
         contextlib.closing(as_finished(task, items, scheduler, cache, output)) as finished,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from offline_replay.system.loop_cache import LoopCache
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _BYTES = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
@@ -19,11 +22,9 @@ _WORD = ir.IntType(64)
 
 def compiled(function: _Function) -> _Function:
     """Compiles on first use, releases the GIL, and keeps the result for later processes."""
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        result: _Function = numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # there is no folder that Numba may write
-        result = numba.njit(**options)(function)
+    result: _Function = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError, OSError):  # there is no folder that Numba may write
+        vars(result)["_cache"] = LoopCache(function)
     return result
 
 

@@ -15,3 +15,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which cannot be imported ({error}). "
             f'In your clone of offline_replay, run: pip install ".[{extra}]"'
         ) from error
+
+
+def import_opencv() -> ModuleType:
+    try:
+        return importlib.import_module("cv2")
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Dopamine needs OpenCV, which cannot be imported ({error}). Run: pip uninstall -y "
+            "opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from error

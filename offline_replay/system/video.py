@@ -15,6 +15,7 @@ from PIL import GifImagePlugin, Image
 
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.system.arrays import Array
+from offline_replay.system.atomic import atomically
 from offline_replay.system.extras import import_extra
 
 AddPicture = Callable[[Array], object]
@@ -47,14 +48,11 @@ def video_writer(path: str | os.PathLike[str], fps: float) -> Iterator[AddPictur
     except OSError as error:
         cause = f"it cannot be written ({error.strerror})"
         raise DatasetError(target, cause, "Choose a folder that you can write") from None
-    try:
+    with atomically(target, partial):
         with encoder(partial, fps) as add:
             yield add
         if not partial.stat().st_size:
             raise DatasetError(target, "no picture was written", "Check the disk's free space")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -10,9 +10,13 @@ from typing import Any
 import gin
 
 from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.agent_hooks import build_offline
+from offline_replay.adapters.dopamine.wrapped_buffer import Offline
 from offline_replay.errors import UsageError
 from offline_replay.play import environments
 from offline_replay.play.environments import Environment, Task
+from offline_replay.training.agent import OfflineAgent
+from offline_replay.training.tasks import task_environment
 
 compat.repair()
 
@@ -30,14 +34,14 @@ def create_environment(task: Task | None, rom: str | None, factory: Any = None) 
     """None if neither the user nor the data names one."""
     factory = factory or bound("Runner", "create_environment_fn")
     if factory is None or factory.__name__ == "create_atari_environment":
-        return task and environments.create_environment(task, rom)
+        return task and task_environment(task, rom)
     if rom is not None:
         raise UsageError("A ROM cannot be given to your own create_environment_fn. Omit one.")
     return factory()
 
 
 def create_agent(
-    environment: Environment, summary_writer: Any, agent: Any = None, factory: Any = None
+    environment: Environment, offline: Offline, summary_writer: Any, agent: Any, factory: Any
 ) -> Any:
     """From a factory with Dopamine's signature, a class, or Dopamine's create_agent.agent_name."""
     num_actions = environments.action_count(environment)
@@ -50,14 +54,18 @@ def create_agent(
             )
         factory = functools.partial(run_experiment.create_agent, debug_mode=True)
     if factory is not None:
-        return factory(None, environment, summary_writer=summary_writer)
+        return build_offline(
+            offline, lambda: factory(None, environment, summary_writer=summary_writer)
+        )
     if not inspect.isclass(kind := agent):
         raise UsageError("FixedReplayRunner.agent needs a class, as in @JaxDQNAgent, with no ().")
     session = (None,) if issubclass(kind, DQNAgent) else ()
     parameters = inspect.signature(kind.__init__).parameters.values()
     logs = any(p.name == "summary_writer" or p.kind is p.VAR_KEYWORD for p in parameters)
     writer = {"summary_writer": summary_writer} if logs else {}
-    return agent(*session, num_actions=num_actions, **writer)
+    if issubclass(kind, OfflineAgent) and any(p.name == "offline" for p in parameters):
+        return agent(num_actions=num_actions, offline=offline, **writer)
+    return build_offline(offline, lambda: agent(*session, num_actions=num_actions, **writer))
 
 
 def describe(agent: Any) -> str:

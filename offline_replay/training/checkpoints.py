@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import pickle
 import shutil
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import DatasetError, MissingFileError
+from offline_replay.errors import DatasetError, MissingFileError, explaining
 from offline_replay.play.environments import Task
-from offline_replay.training.files import flush_to_disk, read_versioned_json
+from offline_replay.system.atomic import flush_to_disk
+from offline_replay.system.versions import Format
 from offline_replay.training.results import Iteration, parse_iteration
 
-FORMAT = "offline_replay.training_checkpoint"
-VERSION = 1
+FORMAT = Format("offline_replay.training_checkpoint", 1)
+LOCK_NAME = ".train.lock"  # held by the process that trains in a folder
 _RECORD, _ARRAYS, _BUNDLE = "checkpoint.json", "agent.npz", "bundle.pickle"
 _REMEDY = "Delete this checkpoint's folder, and the one before it is used"
 
@@ -42,7 +41,7 @@ class Setup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class TrainingCheckpoint:
     folder: Path
     setup: Setup
     iterations: list[Iteration]  # the last is this checkpoint's own
@@ -77,7 +76,7 @@ def _is_ours(folder: Path) -> bool:
     return any((folder / name).exists() for name in (_RECORD, _ARRAYS, _BUNDLE))
 
 
-def find_checkpoint(path: Path, iteration: int | None = None) -> Checkpoint:
+def find_checkpoint(path: Path, iteration: int | None = None) -> TrainingCheckpoint:
     """`path` is a base_dir, its checkpoints folder, or one checkpoint. The default is the last."""
     path = path.expanduser().absolute()
     if (path / _RECORD).is_file() and iteration is None:
@@ -94,13 +93,15 @@ def find_checkpoint(path: Path, iteration: int | None = None) -> Checkpoint:
     return read_checkpoint(base_dir / "checkpoints" / str(chosen))
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path) -> TrainingCheckpoint:
     with _readable(folder / _RECORD):
-        fields = read_versioned_json(folder / _RECORD, FORMAT, VERSION, _REMEDY)
+        fields = FORMAT.read(folder / _RECORD, _REMEDY)
         setup = {field.name: fields[field.name] for field in dataclasses.fields(Setup)}
         setup["task"] = setup["task"] and Task(**setup["task"])
         setup["observation_shape"] = tuple(setup["observation_shape"])
-        return Checkpoint(folder, Setup(**setup), list(map(parse_iteration, fields["iterations"])))
+        return TrainingCheckpoint(
+            folder, Setup(**setup), list(map(parse_iteration, fields["iterations"]))
+        )
 
 
 def write_checkpoint(
@@ -117,9 +118,8 @@ def write_checkpoint(
     else:  # A stock agent, or its subclass, may put anything in its bundle.
         bundle = agent.bundle_and_checkpoint(str(partial), number)
         (partial / _BUNDLE).write_bytes(pickle.dumps((bundle, getattr(agent, "_rng", None))))
-    record = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(setup)}
-    record["iterations"] = [dataclasses.asdict(entry) for entry in iterations]
-    (partial / _RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
+    history = [dataclasses.asdict(entry) for entry in iterations]
+    FORMAT.write(partial / _RECORD, {**dataclasses.asdict(setup), "iterations": history})
     for file in filter(Path.is_file, partial.rglob("*")):
         flush_to_disk(file)
     partial.rename(root / str(number))
@@ -128,7 +128,7 @@ def write_checkpoint(
     shutil.rmtree(scratch)
 
 
-def resume_agent(agent: Any, checkpoint: Checkpoint) -> None:
+def resume_agent(agent: Any, checkpoint: TrainingCheckpoint) -> None:
     """Restores everything, the position of the sampler included."""
     folder, number = checkpoint.folder, checkpoint.iteration
     if hasattr(agent, "get_arrays"):
@@ -139,7 +139,7 @@ def resume_agent(agent: Any, checkpoint: Checkpoint) -> None:
         agent._rng = random_key
 
 
-def load_weights(agent: Any, checkpoint: Checkpoint) -> None:
+def load_weights(agent: Any, checkpoint: TrainingCheckpoint) -> None:
     if hasattr(agent, "get_arrays") != (checkpoint.folder / _ARRAYS).exists():
         cause = f"it holds no weights for a {type(agent).__name__}"
         raise DatasetError(checkpoint.folder, cause, "Use a checkpoint of the same agent")
@@ -172,7 +172,7 @@ def _read_arrays(folder: Path) -> dict[str, Any]:
         return dict(arrays)
 
 
-def _unbundle(agent: Any, checkpoint: Checkpoint) -> Any:
+def _unbundle(agent: Any, checkpoint: TrainingCheckpoint) -> Any:
     with _readable(checkpoint.folder):
         bundle, random_key = pickle.loads((checkpoint.folder / _BUNDLE).read_bytes())
         if not agent.unbundle(str(checkpoint.folder), checkpoint.iteration, bundle):
@@ -191,15 +191,6 @@ def _only_the_learner(agent: Any) -> Iterator[None]:
         agent.state = state
 
 
-@contextlib.contextmanager
-def _readable(path: Path) -> Iterator[None]:
-    import tensorflow as tf
-
-    damage = (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile)
-    try:
-        yield
-    except DatasetError:
-        raise
-    except (*damage, pickle.UnpicklingError, tf.errors.OpError) as error:
-        cause = f"it cannot be loaded ({str(error).splitlines()[0] if str(error) else 'cut short'})"
-        raise DatasetError(path, cause, _REMEDY) from error
+def _readable(path: Path) -> contextlib.AbstractContextManager[None]:
+    # A damaged pickle can raise anything, and TensorFlow's errors share no base with the rest.
+    return explaining(path, "it cannot be loaded", _REMEDY)

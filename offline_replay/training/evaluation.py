@@ -27,7 +27,7 @@ class Trained:
     agent: Any
     environment: Environment
     task: Task
-    checkpoint: checkpoints.Checkpoint
+    checkpoint: checkpoints.TrainingCheckpoint
 
 
 def load_trained(
@@ -45,7 +45,6 @@ def load_trained(
     setup = checkpoint.setup
 
     import offline_replay.stock  # noqa: F401
-    from offline_replay.adapters.dopamine.agent_hooks import build_offline
     from offline_replay.adapters.dopamine.wrapped_buffer import Offline
     from offline_replay.training.building import bound, create_agent, create_environment
 
@@ -70,7 +69,7 @@ def load_trained(
         kinds = [bound("FixedReplayRunner", name) for name in ("agent", "create_agent_fn")]
         observations = (setup.observation_shape, np.dtype(setup.observation_dtype))
         offline = Offline(seed, observations=observations)
-        agent = build_offline(offline, lambda: create_agent(environment, None, *kinds))
+        agent = create_agent(environment, offline, None, *kinds)
     checkpoints.load_weights(agent, checkpoint)
     agent.eval_mode = True
     if epsilon is not None:

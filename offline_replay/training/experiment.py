@@ -11,6 +11,9 @@ import gin
 import numpy as np
 
 from offline_replay.errors import UsageError
+from offline_replay.formats.discovery import Paths
+from offline_replay.formats.file_choice import Names
+from offline_replay.sampling.dataset import Dataset
 from offline_replay.training.gin_files import load_gin, plain_errors, require_gin_files
 from offline_replay.training.results import Results
 
@@ -25,12 +28,57 @@ def train(
     gin_bindings: Sequence[str] = (),
     *,
     agent_name: str | None = None,
-    **settings: Any,
+    create_agent_fn: Any = None,
+    create_environment_fn: Any = None,
+    agent: Any = None,
+    replay_dir: Paths | Dataset | None = None,
+    suffixes: Names = None,
+    skip_bad: bool | None = None,
+    game: str | None = None,
+    rom: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    label: str | None = None,
+    init_checkpoint_dir: str | os.PathLike[str] | None = None,
+    num_iterations: int | None = None,
+    training_steps: int | None = None,
+    evaluation_steps: int | None = None,
+    evaluation_episodes: int | None = None,
+    max_steps_per_episode: int | None = None,
+    keep_checkpoints: int | None = None,
+    show_progress: bool | None = None,
 ) -> Results:
     """Runs or resumes an experiment. This replaces the process's gin configuration.
 
-    `settings` are FixedReplayRunner's, such as replay_dir and seed. None leaves one to gin.
+    A setting that is left None goes by gin, as a parameter of FixedReplayRunner.
+
+    Args:
+        base_dir: Where the run is written, or resumed from.
+        gin_files: Paths, or shipped configs such as "cql". A later one overrides an earlier one.
+        gin_bindings: Lines of gin, which override the files.
+        agent_name: A baseline, by our name or by batch_rl's.
+        replay_dir: A run, a game, a root of games, a list of those, or a Dataset.
+        suffixes, skip_bad: As for `open_dataset`.
+        game: The ALE game or Gymnasium id to evaluate on. The default is the data's.
+        rom: A ROM file to evaluate on, in place of ALE's.
+        seed: Seeds the agent, the sampler and the environment.
+        label: The run's name in reports.
+        init_checkpoint_dir: A run whose weights to start from.
+        num_iterations, training_steps: The run's length, and the agent steps in an iteration.
+        evaluation_steps: Whole games are played until this many steps have passed.
+        evaluation_episodes: A number of games to play instead.
+        max_steps_per_episode: A game is stopped after this many steps.
+        keep_checkpoints: How many of the latest training checkpoints to keep.
+        show_progress: Shows progress bars, and a line for each iteration.
+        agent: The agent's class.
+        create_agent_fn, create_environment_fn: Factories, as for Dopamine's Runner.
+
+    Example:
+        results = train("runs/cql", ["cql", "demo"], replay_dir="data/Breakout/1")
+        print(results.iterations[-1].mean_return)
     """
+    settings = {name: _plain(value) for name, value in locals().items() if value is not None}
+    for name in ("base_dir", "gin_files", "gin_bindings", "agent_name"):
+        settings.pop(name, None)
     given = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
     files = [os.fspath(file) for file in given]
     gin_bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
@@ -59,7 +107,6 @@ def train(
                 )
             if not set(names) & set(BASELINES):
                 names.insert(0, AGENT_NAMES[agent_name])
-        settings = {name: _plain(value) for name, value in settings.items() if value is not None}
         if names and bound("FixedReplayRunner", "label") is None:
             settings.setdefault("label", "+".join(names))
         # Bound, a setting appears in the configuration that the run saves.

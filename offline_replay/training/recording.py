@@ -16,6 +16,7 @@ from offline_replay.play import environments
 from offline_replay.play.environments import Environment, Task
 from offline_replay.play.playing import Player, play_game, require_play_settings
 from offline_replay.system.progress import progress_bar
+from offline_replay.training.tasks import task_environment
 
 POLICIES = ("random", "scripted")
 _DEFAULT_EPSILON = {"random": 1.0, "scripted": 0.1, "checkpoint": 0.01}
@@ -74,10 +75,24 @@ def record(
     rom: str | None = None,
     show_progress: bool = True,
 ) -> list[float]:
-    """Writes `steps` steps to OUT_DIR/replay_logs, and returns the finished games' scores.
+    """Plays a game, writes the play as replay logs, and returns the finished games' scores.
 
-    `game` is an ALE game or a Gymnasium id. The player is a `policy`, "random" (the default) or
-    "scripted", or a `checkpoint` of ours. Rewards are clipped by default on Atari only.
+    Args:
+        out_dir: The logs go in its folder replay_logs.
+        game: An ALE game or a Gymnasium id. The default is the checkpoint's.
+        policy: "random", which is the default, or "scripted", for Breakout.
+        checkpoint: A training run to play, in place of a policy.
+        epsilon: The share of random actions: 0.1 for the script, and 0.01 for a checkpoint.
+        steps: How many steps to write.
+        seed: Seeds the policy and the environment.
+        rows_per_suffix: How many rows a suffix may have.
+        max_steps_per_episode: A game that lasts this long ends in a time-out.
+        clip_rewards: The default is to clip them on Atari only.
+        rom: A ROM file to play, in place of ALE's.
+        show_progress: Shows a progress bar.
+
+    Example:
+        record("data/Pong/1", "Pong", steps=10_000)
     """
     require_positive(steps=steps, max_steps_per_episode=max_steps_per_episode)
     policy = _checked_policy(policy, checkpoint)
@@ -85,8 +100,7 @@ def record(
         raise UsageError("epsilon has no effect on the random policy. Choose another, or omit it.")
     epsilon = _DEFAULT_EPSILON[policy] if epsilon is None else float(epsilon)
     seed = require_play_settings(epsilon, seed)
-    folder = publishing.local_folder(out_dir)
-    folder = folder if folder.name == "replay_logs" else folder / "replay_logs"
+    folder = publishing.logs_folder(out_dir)
     if any(folder.glob("*_ckpt.*.gz")) or any(folder.parent.glob("*_ckpt.*.gz")):
         raise DatasetError(out_dir, "it already holds replay logs", "Record into a new folder")
 
@@ -151,7 +165,7 @@ def _set_up(
     task = Task(games.find_game(game) or game)
     if policy == "scripted" and task.name != "Breakout":
         raise UsageError(f"The scripted policy plays Breakout only, not {task.name}.")
-    environment = environments.create_environment(task, rom)
+    environment = task_environment(task, rom)
     if policy == "scripted":
         return task, environment, BreakoutScript(environment, epsilon, seed)
     return task, environment, RandomPlayer(environment, seed)

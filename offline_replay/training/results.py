@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import statistics
 from pathlib import Path
 from typing import Any
 
 from offline_replay.errors import DatasetError, MissingFileError
-from offline_replay.training.files import read_versioned_json, write_atomically
+from offline_replay.system.versions import Format
 
-FORMAT = "offline_replay.results"
-VERSION = 1
+FORMAT = Format("offline_replay.results", 1)
 FILE_NAME = "results.json"
 _REMEDY = "Run the same train command again, which rewrites it from the last checkpoint"
 
@@ -47,8 +45,7 @@ class Results:
 
 
 def write_results(base_dir: str | os.PathLike[str], results: Results) -> None:
-    fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(results)}
-    write_atomically(Path(base_dir, FILE_NAME), json.dumps(fields, indent=1))
+    FORMAT.write(Path(base_dir, FILE_NAME), dataclasses.asdict(results))
 
 
 def read_results(run: str | os.PathLike[str]) -> Results:
@@ -56,7 +53,7 @@ def read_results(run: str | os.PathLike[str]) -> Results:
     path = Path(run) if Path(run).is_file() else Path(run, FILE_NAME)
     if not path.exists():
         raise MissingFileError(path, "it does not exist", "Name the --base_dir of a training run")
-    fields = read_versioned_json(path, FORMAT, VERSION, _REMEDY)
+    fields = FORMAT.read(path, _REMEDY)
     try:
         return Results(
             game=fields["game"],

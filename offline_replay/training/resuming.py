@@ -8,12 +8,14 @@ from pathlib import Path
 from offline_replay.errors import DatasetError, warn
 from offline_replay.training.checkpoints import Setup
 
-# These change how long a run is or how it gets its batches, but not what it has learnt so far,
-# or they are compared by their effect.
-_FREE_TO_CHANGE = re.compile(
-    r"Runner\.(num_iterations|evaluation_\w+|keep_checkpoints|show_progress|label) "
-    r"|Runner\.(replay_dir|suffixes|skip_bad|game|seed|init_checkpoint_dir) "
-    r"|Buffer\.(data_dir|prefetch|threads|storage) "
+# These change no weight and no score.
+IDLE_SETTINGS = re.compile(
+    r"(Runner\.(keep_checkpoints|show_progress)|Buffer\.(prefetch|threads|storage))$"
+)
+# These leave alone what a run has learnt so far, or they are compared by their effect.
+_FREE_ON_RESUME = re.compile(
+    rf"{IDLE_SETTINGS.pattern}|Buffer\.data_dir$|Runner\.(num_iterations|evaluation_\w+|label"
+    r"|replay_dir|suffixes|skip_bad|game|seed|init_checkpoint_dir)$"
 )
 
 
@@ -38,4 +40,4 @@ def require_same_run(base_dir: Path, saved: Setup, now: Setup) -> None:
 
 def _bindings(config: str) -> set[str]:
     lines = (line for line in config.splitlines() if " = " in line and not line.startswith("#"))
-    return {line for line in lines if not _FREE_TO_CHANGE.search(line)}
+    return {line for line in lines if not _FREE_ON_RESUME.search(line.partition(" = ")[0])}

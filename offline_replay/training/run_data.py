@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +13,8 @@ import numpy as np
 from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.formats import games
 from offline_replay.formats.discovery import Paths, find_checkpoints, read_metadata
-from offline_replay.formats.layouts import CheckpointFiles, Layout
+from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.play.environments import Environment, Task, action_count
-from offline_replay.play.legacy_roms import LEGACY_ROM_MD5
 from offline_replay.sampling.dataset import Dataset, open_dataset
 
 NAME_THE_GAME = "Pass --game, or bind atari_lib.create_atari_environment.game_name"
@@ -80,10 +78,9 @@ def _choose_task(
 
 def _has_full_action_set(files: CheckpointFiles) -> bool | None:
     try:
-        metadata = read_metadata(files)
+        return files.has_full_action_set(read_metadata(files))
     except DatasetError:  # Opening the data reports it, or skips it.
         return None
-    return metadata.full_action_set if metadata else files.layout is Layout.SHARDS
 
 
 def require_apart(base_dir: Path, files: Sequence[CheckpointFiles], given: Sequence[Any]) -> None:
@@ -139,23 +136,6 @@ def require_fit(dataset: Dataset, environment: Environment, task: Task | None) -
         warn(f"The data uses only {logged} of the {offered} actions of {name}. Is it that game?")
     if task and task.is_atari and any(c.rewards_clipped is False for c in dataset.checkpoints):
         warn("The data's rewards are not clipped, and the published settings assume they are.")
-
-
-def warn_of_another_rom(dataset: Dataset, task: Task | None, rom: str | None) -> None:
-    """Data with no metadata of ours is taken to be the public dataset's."""
-    if not (task and task.is_atari) or all(entry.is_ours for entry in dataset.checkpoints):
-        return
-    from ale_py import roms
-
-    rom_id = games.rom_id(task.name)
-    used = Path(rom or roms.get_rom_path(rom_id)).read_bytes()
-    expected = LEGACY_ROM_MD5.get(rom_id)
-    if expected not in (None, hashlib.md5(used, usedforsecurity=False).hexdigest()):
-        warn(
-            f"The DQN Replay Dataset was played on another ROM of {task.name} than this one, so "
-            f"scores may not compare. Pass --rom with atari-py 0.2.5's {rom_id}.bin "
-            f"(MD5 {expected})."
-        )
 
 
 def _stated_action_counts(dataset: Dataset) -> set[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import numbers
 import os
@@ -14,19 +13,21 @@ import filelock
 import gin
 
 from offline_replay.adapters.dopamine import compat
-from offline_replay.adapters.dopamine.agent_hooks import build_offline, memory_of
+from offline_replay.adapters.dopamine.agent_hooks import memory_of
 from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.adapters.dopamine.wrapped_buffer import Offline
 from offline_replay.errors import DatasetError, UsageError, require_positive, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
 from offline_replay.play import environments
+from offline_replay.play.legacy_roms import warn_of_another_rom
 from offline_replay.play.playing import require_play_settings, score_games
 from offline_replay.sampling.dataset import Dataset
+from offline_replay.system.atomic import write_text
 from offline_replay.system.progress import progress_bar
+from offline_replay.system.versions import Format
 from offline_replay.training import checkpoints, run_data
 from offline_replay.training.building import bound, create_agent, create_environment, describe
-from offline_replay.training.files import LOCK_NAME, write_atomically
 from offline_replay.training.gin_files import bound_config, operative_config
 from offline_replay.training.results import Iteration, Results, write_results
 from offline_replay.training.resuming import require_same_run
@@ -38,13 +39,33 @@ compat.repair()
 from dopamine.discrete_domains import run_experiment  # noqa: E402
 from dopamine.metrics.statistics_instance import StatisticsInstance  # noqa: E402
 
+_DATA_FORMAT = Format("offline_replay.data", 1)
+
 
 @gin.configurable(module="offline_replay", denylist=["base_dir"])
 class FixedReplayRunner(run_experiment.Runner):
     """Trains on replay logs, evaluates in the emulator, and resumes from its last checkpoint.
 
     Where a parameter that Dopamine's Runner also has is left None, Runner's binding or default
-    applies. docs/training.md describes the rest.
+    applies. `train` parses gin files and then builds one of these.
+
+    Args:
+        base_dir: Where the run is written, or resumed from.
+        replay_dir: A run, a game, a root of games, a list of those, or a Dataset.
+        suffixes, skip_bad: As for `open_dataset`.
+        game: The ALE game or Gymnasium id to evaluate on. The default is the data's.
+        rom: A ROM file to evaluate on, in place of ALE's.
+        seed: Seeds the agent, the sampler and the environment.
+        label: The run's name in reports.
+        init_checkpoint_dir: A run whose weights to start from.
+        num_iterations, training_steps: The run's length, and the agent steps in an iteration.
+        evaluation_steps: Whole games are played until this many steps have passed.
+        evaluation_episodes: A number of games to play instead.
+        max_steps_per_episode: A game is stopped after this many steps.
+        keep_checkpoints: How many of the latest training checkpoints to keep.
+        show_progress: Shows progress bars, and a line for each iteration.
+        agent: The agent's class.
+        create_agent_fn, create_environment_fn: Factories, as for Dopamine's Runner.
     """
 
     def __init__(
@@ -107,7 +128,7 @@ class FixedReplayRunner(run_experiment.Runner):
             environment = run_data.stand_in_environment(data, evaluates)
         checkpoints.require_no_other_checkpoints(self._folder)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self._folder / LOCK_NAME, thread_local=False)
+        self._lock = filelock.FileLock(self._folder / checkpoints.LOCK_NAME, thread_local=False)
         try:
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -116,13 +137,11 @@ class FixedReplayRunner(run_experiment.Runner):
 
         def check(memory: FixedReplayBuffer) -> None:
             run_data.require_fit(memory.dataset, environment, self._task)
-            run_data.warn_of_another_rom(memory.dataset, self._task, self._rom)
+            warn_of_another_rom(memory.dataset, self._task, self._rom)
 
         def build(sess: Any, environment: Any, summary_writer: Any) -> Any:
             offline = Offline(self._seed, data, check=check)
-            built = build_offline(
-                offline, lambda: create_agent(environment, summary_writer, agent, create_agent_fn)
-            )
+            built = create_agent(environment, offline, summary_writer, agent, create_agent_fn)
             self._unused_bindings = check_bindings(built)
             return built
 
@@ -162,17 +181,18 @@ class FixedReplayRunner(run_experiment.Runner):
         self._start_iteration = len(self._iterations)
 
     def _save_what_is_used(self) -> None:
-        data = {"format": "offline_replay.data", "version": 1, **self._memory.dataset.describe()}
-        write_atomically(self._folder / "data.json", json.dumps(data, indent=1))
-        write_atomically(self._folder / "config.gin", operative_config(self._unused_bindings))
+        _DATA_FORMAT.write(self._folder / "data.json", self._memory.dataset.describe())
+        write_text(self._folder / "config.gin", operative_config(self._unused_bindings))
         write_results(self._folder, self.results)
 
     @property
     def results(self) -> Results:
+        """What results.json holds: the scores and times of each iteration so far."""
         game = self._task.name if self._task else None
         return Results(game, self._label, self._seed, self._num_iterations, list(self._iterations))
 
     def run_experiment(self) -> Results:
+        """Runs the iterations that are left, and returns the results of all."""
         try:
             if self._start_iteration:
                 self._say(f"{self._start_iteration} of {self._num_iterations} iterations are done")

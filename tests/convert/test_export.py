@@ -137,7 +137,8 @@ def test_shards_are_never_empty_and_nearly_even(lengths, data):
 
 
 def test_minari_reads_an_export_and_it_imports_again(tmp_path, monkeypatch):
-    minari = pytest.importorskip("minari")
+    import minari
+
     for seed, game in enumerate(["Breakout", "Pong"]):
         write_run(tmp_path / "games" / game, game, seed, suffixes=[0], lives=3)
     source = open_dataset(tmp_path / "games")

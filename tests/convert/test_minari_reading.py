@@ -3,6 +3,7 @@
 import json
 
 import gymnasium
+import minari
 import numpy as np
 import pytest
 
@@ -10,7 +11,6 @@ from offline_replay import DatasetError, import_minari
 from offline_replay.cli.main import main
 from tests import written_logs
 
-minari = pytest.importorskip("minari")
 pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None")
 
 

@@ -23,9 +23,9 @@ from offline_replay import DatasetError, open_dataset
 from offline_replay.errors import CacheError
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.index_set import read_index_set
+from offline_replay.formats.layouts.registry import read_array
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.npy import read_array
 from offline_replay.inspection.summary import as_json, summarise
 from offline_replay.inspection.verifying import verify_checkpoint
 from offline_replay.storage import cache

@@ -250,7 +250,8 @@ def test_play_a_gif_without_the_video_extra(run, tmp_path, capsys, monkeypatch):
 
 
 def test_play_the_best_episode_as_mp4(run, tmp_path, capsys):
-    ffmpeg = pytest.importorskip("imageio_ffmpeg")
+    import imageio_ffmpeg as ffmpeg
+
     (log,) = write_run(run, [0])
     log.set_rows("reward", np.r_[log.episodes[2], log.episodes[3]], 1)  # the last one is cut
     status, out, _ = run_verb(capsys, "play", run, "--best", "-o", tmp_path / "a.mp4")
@@ -301,7 +302,6 @@ def test_an_interrupted_video_keeps_the_old_file(tmp_path):
 
 
 def test_a_video_that_ffmpeg_fails_on_is_an_error(tmp_path):
-    pytest.importorskip("imageio_ffmpeg")
     failing = pytest.raises(DatasetError, match="ffmpeg could not")
     with failing, video_writer(tmp_path / "a.mp4", 15) as add:
         for _ in range(20):

@@ -50,7 +50,7 @@ def launch(base_dir, bindings):
         "trained": not np.array_equal(before, first_weights(agent)),
         "settings": [memory._stack_size, memory._update_horizon, memory._gamma, memory._batch_size],
         "priorities": hasattr(memory, "sum_tree")
-        and bool((memory.sum_tree._tree.leaves != 1).any()),
+        and bool((memory.sum_tree.tree.leaves != 1).any()),
         "start": start,
     }
 

@@ -8,6 +8,7 @@ from offline_replay.cli.main import main
 from offline_replay.errors import OfflineReplayError
 from offline_replay.play import environments
 from offline_replay.play.environments import Task
+from offline_replay.training.tasks import task_environment
 
 
 def test_the_log_is_what_dopamines_environment_gives_and_stock_dopamine_loads_it(tmp_path):
@@ -16,7 +17,7 @@ def test_the_log_is_what_dopamines_environment_gives_and_stock_dopamine_loads_it
     assert (len(timed_out), timed_out.terminated, timed_out.has_end) == (200, False, True)
     assert (len(cut), cut.has_end, cut.game) == (50, False, "SpaceInvaders")
 
-    environment = environments.create_environment(Task("SpaceInvaders"))
+    environment = task_environment(Task("SpaceInvaders"))
     environments.seed_environment(environment, 4)
     first = environment.reset()
     frames, rewards, _, _ = zip(*map(environment.step, timed_out.actions), strict=True)
@@ -84,7 +85,7 @@ def test_a_given_rom_is_the_one_played_even_after_seeding(tmp_path):
     (tmp_path / "old.bin").write_bytes(content[:0x700] + bytes(8) + content[0x708:])
     screens = []
     for rom in (None, str(tmp_path / "old.bin")):
-        environment = environments.create_environment(Task("Freeway"), rom)
+        environment = task_environment(Task("Freeway"), rom)
         environments.seed_environment(environment, 0)
         environment.reset()
         screens.append(environment.step(0)[0])

@@ -11,7 +11,7 @@ from offline_replay import FixedReplayRunner, ReplayWriter, open_dataset, record
 from offline_replay.cli.main import main
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
 from offline_replay.play.environments import Task
-from offline_replay.training import run_data
+from offline_replay.play.legacy_roms import warn_of_another_rom
 from offline_replay.training.gin_files import SHIPPED, load_gin
 from offline_replay.training.results import read_results
 from tests.training.runs import (
@@ -229,7 +229,7 @@ def test_the_rom_warning_is_for_public_data_of_changed_games(tmp_path, game, our
     dataset = open_dataset(write_frames(tmp_path / game, ours=ours))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run_data.warn_of_another_rom(dataset, Task(game), None)
+        warn_of_another_rom(dataset, Task(game), None)
     assert len(caught) == warned
 
 

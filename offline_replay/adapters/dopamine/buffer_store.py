@@ -9,8 +9,8 @@ import numpy as np
 
 from offline_replay.adapters.dopamine.base import ReplayElement
 from offline_replay.dataset.corpus import Corpus
-from offline_replay.errors import DatasetError, UsageError
-from offline_replay.formats.layouts import CORE_COLUMNS
+from offline_replay.errors import DatasetError, DtypeError, UsageError
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
 
 
 class _Element(ReplayElement):
@@ -48,11 +48,11 @@ def settle_signature(corpus: Corpus, asked: Mapping[str, Any]) -> list[Any]:
             cause = f"its rows have shape {own_shape}, but the buffer was given {shape}"
             raise DatasetError(path, cause, "Give the files' shape, or leave the shape out")
         if dtype is not None and name != "terminal" and _would_garble(own_dtype, np.dtype(dtype)):
-            raise DatasetError(
-                path,
-                f"it holds {own_dtype}, which the {np.dtype(dtype)} asked for cannot hold",
-                f"Set {name}_dtype to {own_dtype}, on the agent if there is one",
-            )
+            cause = f"it holds {own_dtype}, which the {np.dtype(dtype)} asked for cannot hold"
+            remedy = f"Set {name}_dtype to {own_dtype}, on the agent if there is one"
+            error = DtypeError(path, cause, remedy)
+            error.column = name
+            raise error
         signature.append(_Element(name, own_shape, own_dtype.type if dtype is None else dtype))
     return signature
 

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offline_replay.errors import MissingExtraError, UsageError
+from offline_replay.system.extras import import_opencv
 
 _NOTICE = re.compile(rb"^I0000 |before absl::InitializeLog|distutils|^To enable the following")
 
@@ -29,7 +30,7 @@ _NOTICE = re.compile(rb"^I0000 |before absl::InitializeLog|distutils|^To enable 
 def repair() -> None:
     """Makes Dopamine's agents, runners and environments importable. Call it before they are."""
     _prefer_keras_2()
-    _require_opencv()
+    import_opencv()
     _stand_in_for_baselines()
     with quiet_imports():
         _restore_jax_type_table()
@@ -92,16 +93,6 @@ def _prefer_keras_2() -> None:
     """Dopamine's networks pick their Keras on import, and only Keras 2 works in graph mode."""
     if importlib.util.find_spec("tf_keras") is not None:
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-
-
-def _require_opencv() -> None:
-    try:
-        importlib.import_module("cv2")
-    except ImportError as error:
-        raise MissingExtraError(
-            f"Dopamine needs OpenCV, which cannot be imported ({error}). Run: pip uninstall -y "
-            "opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
-        ) from error
 
 
 def _stand_in_for_baselines() -> None:

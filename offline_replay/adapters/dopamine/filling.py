@@ -21,10 +21,15 @@ _FRAMES_AT_A_TIME = 512
 def fill_replay_buffer(
     target: Any, dataset: Selection, *, priority: float | None = None, clip_rewards: bool = False
 ) -> int:
-    """Adds every step of `dataset` to a stock agent or buffer, and returns how many.
+    """Adds every step of a dataset to an online agent's buffer, and returns how many.
 
-    Episodes go in as if the agent had played them; a cut ends one as a time-out does. A
-    prioritized buffer gives them `priority`, or by default its highest so far.
+    Episodes go in as if the agent had played them. A cut ends one as a time-out does.
+
+    Args:
+        target: A stock TensorFlow or JAX agent, or its buffer.
+        dataset: Any selection of one game.
+        priority: For a prioritized buffer. The default is its highest so far.
+        clip_rewards: Clips rewards to [-1, 1], as Dopamine's runner does.
     """
     buffer = getattr(target, "_replay", target)
     buffer = getattr(buffer, "memory", buffer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import time
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
 from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
-from offline_replay.formats.layouts import suffix_of
+from offline_replay.formats.layouts.registry import suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.sampling.dataset import Dataset
 from offline_replay.sampling.prefetch import Prefetcher
@@ -34,15 +35,34 @@ from offline_replay.storage.frames import check_storage
 from offline_replay.system.arrays import Array
 
 _UNLIMITED = 1 << 62
+_DOPAMINES_ARGUMENTS = inspect.signature(OutOfGraphReplayBuffer).parameters
 
 
 @gin.configurable(module="offline_replay")
 class FixedReplayBuffer(OutOfGraphReplayBuffer):
-    """A replay buffer that takes no new data.
+    """Dopamine's replay buffer over logged data. It takes no new data.
 
     It samples all of `data_dir` uniformly or, without one, the checkpoint given to `load`.
-    Dopamine's arguments default to `OutOfGraphReplayBuffer`'s gin bindings, then to what the
-    files hold. A shape that is given must match the files; a dtype that is given is cast to.
+    Dopamine's arguments default to `OutOfGraphReplayBuffer`'s gin bindings, then to the files.
+
+    Args:
+        observation_shape, action_shape, reward_shape: If given, they must match the files.
+        observation_dtype, action_dtype, reward_dtype, terminal_dtype: Batches are cast to them.
+        stack_size, batch_size, update_horizon, gamma: As in Dopamine: 4, 32, 1 and 0.99.
+        max_sample_attempts, extra_storage_types, checkpoint_duration, keep_every: As in Dopamine.
+        replay_capacity: Uses at most this many rows of each checkpoint.
+        data_dir: Anything that `open_dataset` opens, or a Dataset.
+        suffixes, storage, skip_bad: As for `open_dataset`.
+        selection: A function from Dataset to Dataset, or a list of them.
+        seed: Seeds the buffer's own generator.
+        prefetch: How many batches a thread builds ahead. They are the same batches as without.
+        threads: How many threads share the work of one batch.
+        replay_suffix, replay_file_start_index, replay_file_end_index,
+            replay_transitions_start_index: batch_rl's ways to choose suffixes and rows.
+
+    Example:
+        buffer = FixedReplayBuffer(data_dir="data/Pong/1", update_horizon=3, seed=0)
+        state, action, reward, next_state, *rest = buffer.sample_transition_batch()
     """
 
     def __init__(
@@ -79,16 +99,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
     ) -> None:
         if isinstance(observation_shape, str | os.PathLike):
             raise UsageError("The first argument is observation_shape. Pass the path as data_dir=.")
-        given = {
-            "observation_shape": observation_shape, "stack_size": stack_size,
-            "replay_capacity": replay_capacity, "batch_size": batch_size,
-            "update_horizon": update_horizon, "gamma": gamma,
-            "max_sample_attempts": max_sample_attempts, "extra_storage_types": extra_storage_types,
-            "observation_dtype": observation_dtype, "terminal_dtype": terminal_dtype,
-            "action_shape": action_shape, "action_dtype": action_dtype,
-            "reward_shape": reward_shape, "reward_dtype": reward_dtype,
-            "checkpoint_duration": checkpoint_duration, "keep_every": keep_every,
-        }  # fmt: skip
+        given = {name: value for name, value in locals().items() if name in _DOPAMINES_ARGUMENTS}
         layers = (*gin.get_bindings(OutOfGraphReplayBuffer).items(), *given.items())
         self._asked = {name: value for name, value in layers if value is not None}
         required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
@@ -114,6 +125,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         elif any(part is not None for part in choice) or replay_transitions_start_index:
             raise UsageError("Suffixes and rows are chosen from data_dir, so give data_dir too.")
 
+    def __repr__(self) -> str:
+        batches = f"batches of {self._batch_size}, stack {self._stack_size}"
+        data = "no data" if self._dataset is None else repr(self._dataset)
+        return f"<{type(self).__name__}: {batches}, horizon {self._update_horizon}, {data}>"
+
     @property
     def dataset(self) -> Dataset:
         """The data being sampled, for direct queries."""
@@ -127,35 +143,46 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         return self._seconds_sampling
 
     def add(self, *args: Any, **kwargs: Any) -> None:
+        """Changes nothing, and warns the first time."""
         if not self._warned_about_add:
             self._warned_about_add = True
             warn(f"{type(self).__name__} is fixed, so add() does nothing.")
 
     def is_valid_transition(self, index: int) -> bool:
+        """Whether the row at `index` can be drawn. Padding and stale rows cannot."""
         return self._dataset is not None and bool(self._source().is_valid(index)[0])
 
     def get_observation_stack(self, index: int) -> Array:
-        return self._source()._state(index).astype(self._observation_dtype, copy=False)
+        """The stacked state at the step with this `index`."""
+        return self._source().state_at(index).astype(self._observation_dtype, copy=False)
 
     def get_terminal_stack(self, index: int) -> Array:
-        rows = self._source()._state_rows(index).reshape(-1)
+        """The terminal flags of the rows in the state at `index`."""
+        rows = self._source().state_rows(index).reshape(-1)
         terminals: Array = np.where(rows >= 0, self._store["terminal"][np.maximum(rows, 0)], 0)
         return terminals.astype(self._terminal_dtype)
 
     def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
-        """Raw rows, wrapping round within the file that holds the last of them."""
-        corpus = self.dataset._corpus
+        """Rows `start_index` to `end_index` - 1 of `array`, wrapping round within their file."""
+        corpus = self.dataset.corpus
         (file,), _ = corpus.locate(np.array([end_index - 1]))
         base = corpus.bases[file]
         return array[base + (np.arange(start_index, end_index) - base) % corpus.rows[file]]
 
     def sample_index_batch(self, batch_size: int) -> list[int]:
-        indices: list[int] = self._source()._indices(self._draw_now(batch_size)).tolist()
+        """Draws the indices of `batch_size` valid transitions."""
+        indices: list[int] = self._source().indices_of(self._draw_now(batch_size)).tolist()
         return indices
 
     def sample_transition_batch(
         self, batch_size: int | None = None, indices: Any = None
     ) -> tuple[Array, ...]:
+        """A tuple of arrays, in the order that `get_transition_elements` lists.
+
+        Args:
+            batch_size: The default is the buffer's own.
+            indices: The transitions to give, in place of drawing some.
+        """
         started, source = time.perf_counter(), self._source()
         if (
             indices is None
@@ -165,7 +192,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         if indices is not None:
             if batch_size not in (None, len(indices)):
                 raise UsageError(f"batch_size is {batch_size}, but {len(indices)} indices came.")
-            batch = self._build(source._ranks(indices))
+            batch = self._build(source.items_at(indices))
         elif batch_size in (None, self._batch_size):
             batch = self._batches.next()
         else:
@@ -174,13 +201,14 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         return batch
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
+        """The name, shape and dtype of each array in a batch of `batch_size`."""
         elements: list[Any] = super().get_transition_elements(batch_size)
         if self._dataset is not None:
-            elements[7] = elements[7]._replace(type=self._dataset._corpus.index_dtype)
+            elements[7] = elements[7]._replace(type=self._dataset.corpus.index_dtype)
         return elements
 
     def save(self, checkpoint_dir: str | os.PathLike[str], iteration_number: int) -> None:
-        """Writes where sampling stands, and none of the data."""
+        """Writes where sampling stands to `checkpoint_dir`, under `iteration_number`."""
         folder = Location.parse(checkpoint_dir)
         if not folder.is_local:
             raise DatasetError(folder, "the sampler's state is saved locally", "Use a local folder")
@@ -201,7 +229,12 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         sampler_state.remove_stale_states(folder.path, stale, self._keep_every)
 
     def load(self, checkpoint_dir: str | os.PathLike[str], suffix: int | str) -> None:
-        """Restores what `save` wrote there or, without `data_dir`, reads a Dopamine checkpoint."""
+        """Restores what `save` wrote or, without `data_dir`, reads a Dopamine checkpoint.
+
+        Args:
+            checkpoint_dir: The folder that was given to `save`, or a folder of replay logs.
+            suffix: The iteration that was saved, or the checkpoint's suffix.
+        """
         folder = Location.parse(checkpoint_dir)
         path = sampler_state.state_path(folder.path, suffix)
         if folder.is_local and path.exists():
@@ -230,7 +263,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         self._use_files(self._selected.select(suffixes=suffix), str(suffix))
 
     def reload_buffer(self, num_buffers: int | None = None) -> None:
-        """From batch_rl, where it swaps files in. Here all of them are always at hand."""
+        """From batch_rl: samples all suffixes again. All are at hand, whatever `num_buffers`."""
         if self._selected is not None and self._only_suffix is not None:
             self._use_files(self._selected, None)
 
@@ -255,16 +288,16 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
 
     def _use_files(self, dataset: Dataset, only_suffix: str | None) -> None:
         self._use(dataset)
-        self._only_suffix, corpus = only_suffix, dataset._corpus
+        self._only_suffix, corpus = only_suffix, dataset.corpus
         self._store = Store({name: ColumnView(corpus, name) for name in corpus.schema})
         self.episode_end_indices = set(corpus.episode_end_indices().tolist())
         self._source()  # so that packing, and any error, comes now
 
     def _use(self, dataset: Dataset) -> None:
-        signature = settle_signature(dataset._corpus, self._asked)
+        signature = settle_signature(dataset.corpus, self._asked)
         if self._transitions is not None:  # carry the generator on
             self._batches.rewind()
-            self._seed = int(self._transitions._rng.integers(_UNLIMITED))
+            self._seed = int(self._transitions.rng.integers(_UNLIMITED))
         self._dataset, self._transitions = dataset, None
         for name, shape, dtype in signature[:4]:
             setattr(self, f"_{name}_shape", shape)
@@ -295,7 +328,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
 
     def _start(self, source: Transitions) -> None:
         elements = FixedReplayBuffer.get_transition_elements(self)
-        names = [e.name for e in elements[:8]] + [source._extras[e.name] for e in elements[8:]]
+        names = [e.name for e in elements[:8]] + [source.extras[e.name] for e in elements[8:]]
         self._layout = [(n, np.dtype(e.type)) for n, e in zip(names, elements, strict=True)]
         draw = functools.partial(self._draw, self._batch_size)
         self._batches = Prefetcher(
@@ -303,8 +336,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         )
         self._transitions = source
 
-    def _build(self, ranks: Array) -> tuple[Array, ...]:
-        return self._in_order(self._source()._fields(ranks))
+    def _build(self, items: Array) -> tuple[Array, ...]:
+        return self._in_order(self._source().build(items))
 
     def _in_order(self, fields: dict[str, Array]) -> tuple[Array, ...]:
         return tuple(fields[name].astype(dtype, copy=False) for name, dtype in self._layout)
@@ -314,7 +347,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         return self._draw(batch_size)
 
     def _draw(self, batch_size: int) -> Array:
-        return self._source()._draw(batch_size)
+        return self._source().draw(self._source().rng, batch_size)
 
     def _get_state(self) -> dict[str, Any]:
         return {"generator": self._source().get_state()}

@@ -42,7 +42,7 @@ class JaxReplay:
             return batch
         if not isinstance(self.memory, PrioritizedFixedReplayBuffer):
             return batch, samplers.SampleMetadata(indices)
-        probabilities = fields[-1].astype(np.float64) / self.memory.sum_tree._tree.total
+        probabilities = fields[-1].astype(np.float64) / self.memory.sum_tree.tree.total
         return batch, samplers.PrioritizedSampleMetadata(indices, probabilities)
 
     def importance_weights(self, metadata: Any) -> Array:

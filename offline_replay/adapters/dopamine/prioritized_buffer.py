@@ -17,14 +17,17 @@ from offline_replay.system.arrays import Array
 
 @gin.configurable(module="offline_replay")
 class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
-    """Draws in proportion to (priority + priority_epsilon) ** priority_exponent.
+    """A FixedReplayBuffer with the interface of Dopamine's prioritized buffer.
 
-    The defaults use priorities as given, because Dopamine's agents take the square root and
-    work out importance weights themselves. `prefetch` has no effect: each draw depends on
+    It takes FixedReplayBuffer's arguments, but `prefetch` has no effect: each draw depends on
     the priorities set after the one before.
 
-    Our baselines weight their losses by `importance_schedule`: the first beta, the last, and the
-    number of batches between them.
+    Args:
+        priority_exponent, priority_epsilon: A transition is drawn in proportion to (priority +
+            priority_epsilon) ** priority_exponent. The defaults use priorities as they are
+            given, because Dopamine's agents take the square root themselves.
+        importance_schedule: For our baselines' importance weights: the first beta, the last,
+            and the number of batches between them.
     """
 
     def __init__(
@@ -45,12 +48,15 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         return self._prioritized
 
     def set_priority(self, indices: Any, priorities: Any) -> None:
+        """Sets the `priorities` of the transitions at `indices`."""
         self.sum_tree.update(indices, priorities)
 
     def get_priority(self, indices: Any) -> Array:
+        """The weights that the transitions at `indices` are drawn by."""
         return self.sum_tree.priorities(indices)
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
+        """The arrays in a batch of `batch_size`. The last is `sampling_probabilities`."""
         elements = super().get_transition_elements(batch_size)
         return [
             *elements,
@@ -58,6 +64,7 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         ]
 
     def load_single_buffer(self, suffix: int | str) -> None:
+        """Is refused for any `suffix`, because it would lose the priorities."""
         raise UsageError("load_single_buffer would lose the priorities. Pass suffixes= instead.")
 
     def _start(self, source: Transitions) -> None:
@@ -65,13 +72,13 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         self._prefetch = 0
         super()._start(source)
 
-    def _build(self, ranks: Array) -> tuple[Array, ...]:
+    def _build(self, items: Array) -> tuple[Array, ...]:
         # As in Dopamine, sampling_probabilities holds priorities that do not add up to 1.
-        fields = self._prioritized._fields(ranks)
+        fields = self._prioritized.build(items)
         return (*self._in_order(fields), self._prioritized.priorities(fields["indices"]))
 
     def _draw(self, batch_size: int) -> Array:
-        return self._prioritized._draw(batch_size)
+        return self._prioritized.draw(self._source().rng, batch_size)
 
     def _get_state(self) -> dict[str, Any]:
         return self._prioritized.get_state()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import zipfile
 from pathlib import Path
@@ -12,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import DatasetError
+from offline_replay.system.atomic import atomically
+from offline_replay.system.versions import Format
 
-FORMAT, VERSION = "offline_replay.sampler", 1
+FORMAT = Format("offline_replay.sampler", 1)
 _NAME = re.compile(r"offline_replay_sampler\.([0-9]+)\.npz")
 
 
@@ -25,32 +26,19 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
     """Arrays are stored as they are, and the rest as JSON."""
     arrays: dict[str, Any] = {k: v for k, v in state.items() if isinstance(v, np.ndarray)}
     plain = {name: value for name, value in state.items() if name not in arrays}
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            np.savez(
-                file, json=json.dumps({"format": FORMAT, "version": VERSION, **plain}), **arrays
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomically(path) as partial:
+        np.savez(partial, json=json.dumps(FORMAT.stamp(plain)), **arrays)
 
 
 def read_state(path: Path) -> dict[str, Any]:
+    remedy = "Delete this iteration's checkpoint files, to resume from the one before"
     try:
         with np.load(path, allow_pickle=False) as archive:
-            state: dict[str, Any] = {name: archive[name] for name in archive.files}
-        state |= json.loads(state.pop("json").item())
+            arrays: dict[str, Any] = {name: archive[name] for name in archive.files}
+        text = str(arrays.pop("json").item())
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        remedy = "Delete this iteration's checkpoint files, to resume from the one before"
         raise DatasetError(path, f"the sampler's state is damaged ({error})", remedy) from None
-    found = (state.pop("format", None), state.pop("version", None))
-    if found != (FORMAT, VERSION):
-        cause = f"it is {found[0]} version {found[1]}, and this release reads version {VERSION}"
-        raise DatasetError(path, cause, "Upgrade offline_replay")
-    return state
+    return arrays | FORMAT.parse(text, path, remedy)
 
 
 def remove_stale_states(folder: str, newest_stale: int, keep_every: int | None) -> None:

@@ -42,9 +42,18 @@ current_offline: contextvars.ContextVar[Offline | None] = contextvars.ContextVar
     module="offline_replay", denylist=["observation_shape", "stack_size", "update_horizon", "gamma"]
 )
 class WrappedFixedReplayBuffer(prioritized_replay_buffer.WrappedPrioritizedReplayBuffer):
-    """Takes batch_rl's arguments. Those left None go by FixedReplayBuffer's bindings or defaults.
+    """A FixedReplayBuffer inside the wrapper that Dopamine's TensorFlow agents sample from.
 
-    `wrapped_memory` is a buffer, or a class to build one from.
+    It takes batch_rl's arguments. Those left None go by FixedReplayBuffer's bindings.
+
+    Args:
+        wrapped_memory: A buffer, or a class to build one from.
+        use_staging: As in Dopamine's wrapper.
+        data_dir, replay_suffix, observation_shape, stack_size, replay_capacity, batch_size,
+            update_horizon, gamma, max_sample_attempts, extra_storage_types, observation_dtype,
+            terminal_dtype, action_shape, action_dtype, reward_shape, reward_dtype,
+            replay_file_start_index, replay_file_end_index, replay_transitions_start_index:
+            Passed on to FixedReplayBuffer.
     """
 
     def __init__(
@@ -71,18 +80,21 @@ class WrappedFixedReplayBuffer(prioritized_replay_buffer.WrappedPrioritizedRepla
         replay_file_end_index: int | None = None,
         replay_transitions_start_index: int | None = None,
     ) -> None:
-        own = ("self", "use_staging", "wrapped_memory", "own")
-        settings = {n: v for n, v in locals().items() if v is not None and n not in own}
+        settings = buffer_settings(locals())
         if wrapped_memory is None or callable(wrapped_memory):
-            wrapped_memory = _build(wrapped_memory or FixedReplayBuffer, settings)
+            kind = wrapped_memory or FixedReplayBuffer
+            wrapped_memory = build_buffer(kind, settings, current_offline.get())
         else:
             require_settings(wrapped_memory, settings, type(self).__name__)
-        self._wrap(wrapped_memory, use_staging)
-
-    def _wrap(self, memory: Any, use_staging: bool) -> None:
-        """All that the base class's constructor does, less its second copy of the settings."""
-        self.memory, self.batch_size = memory, memory._batch_size
+        # All that the base class's constructor does, less its second copy of the settings.
+        self.memory, self.batch_size = wrapped_memory, wrapped_memory._batch_size
         self.create_sampling_ops(use_staging)
+
+
+def buffer_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the wrapper's arguments that are set, and that are meant for its buffer."""
+    own = ("self", "use_staging", "wrapped_memory")
+    return {name: v for name, v in arguments.items() if v is not None and name not in own}
 
 
 def require_settings(memory: Any, wanted: Mapping[str, Any], owner: str) -> None:
@@ -101,7 +113,7 @@ def bindings_of(configurable: Any) -> dict[str, Any]:
     return dict(gin.get_bindings(configurable, resolve_references=False))
 
 
-def _build(kind: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+def build_buffer(kind: Any, settings: Mapping[str, Any], offline: Offline | None) -> Any:
     """Settings from the wrapper and from the buffer's own bindings must not contradict."""
     if not (inspect.isclass(kind) and issubclass(kind, FixedReplayBuffer)):
         memory = None if inspect.isclass(kind) else kind()
@@ -112,7 +124,6 @@ def _build(kind: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
             )
         require_settings(memory, settings, "The agent")
         return memory
-    offline = current_offline.get()
     bound: dict[str, Any] = {}
     for ancestor in reversed(kind.__mro__):
         if ancestor in gin.config._INVERSE_REGISTRY:

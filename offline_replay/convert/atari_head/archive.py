@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from offline_replay.convert.atari_head import limits
 from offline_replay.convert.atari_head.labels import Labels, read_labels
-from offline_replay.errors import DatasetError, MissingFileError
+from offline_replay.errors import DatasetError, MissingFileError, explaining
 
 _TRIAL_FILE = re.compile(r"(.+?)(\.txt|\.csv|\.tar\.bz2|\.tar|/[^/]+\.png)", re.IGNORECASE)
 _TRIAL_NAME = re.compile(r"[0-9]+_[A-Za-z]+_[0-9]+")
@@ -144,16 +144,9 @@ class Archive:
                 with archive.open(member) as packed:
                     yield packed
 
-    @contextlib.contextmanager
-    def _explaining_damage(self, member: str) -> Iterator[None]:
-        try:
-            yield
-        except DatasetError:
-            raise
-        except _DAMAGE as error:
-            remedy = limits.GET_AGAIN if member else "Name a whole GAME.zip, or its unpacked folder"
-            cause = f"it cannot be read ({error})"
-            raise DatasetError(self.name_of(member), cause, remedy) from None
+    def _explaining_damage(self, member: str) -> contextlib.AbstractContextManager[None]:
+        remedy = limits.GET_AGAIN if member else "Name a whole GAME.zip, or its unpacked folder"
+        return explaining(self.name_of(member), "it cannot be read", remedy, *_DAMAGE)
 
 
 def _tar_images(file: IO[bytes], path: str) -> Iterator[tuple[str, bytes]]:

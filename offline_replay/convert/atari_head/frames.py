@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import io
 import struct
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from offline_replay.convert.atari_head import limits
-from offline_replay.errors import DatasetError, MissingExtraError
+from offline_replay.errors import DatasetError
+from offline_replay.system.extras import import_opencv
 
 Frame = NDArray[np.uint8]
 
@@ -21,7 +21,7 @@ _ALE_GREY = np.array([[0.2989, 0.5870, 0.1140]])
 
 def dopamine_frame(frame: Frame, previous: Frame) -> Frame:
     """Dopamine's preprocessing: ALE's grey levels, the maximum of two frames, then 84 x 84."""
-    cv2 = _opencv()
+    cv2 = import_opencv()
     pooled = np.maximum(cv2.transform(frame, _ALE_GREY), cv2.transform(previous, _ALE_GREY))
     return np.asarray(cv2.resize(pooled, (84, 84), interpolation=cv2.INTER_AREA), np.uint8)
 
@@ -44,15 +44,3 @@ def decode(png: bytes, path: object) -> Frame:
             return np.array(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DatasetError(path, f"the image is damaged ({error})", limits.GET_AGAIN) from None
-
-
-def _opencv() -> Any:
-    try:
-        import cv2
-    except ImportError as error:
-        raise MissingExtraError(
-            f"Dopamine's preprocessing needs OpenCV, which cannot be imported ({error}). Run: pip "
-            "uninstall -y opencv-python && pip install --force-reinstall --no-deps "
-            "opencv-python-headless"
-        ) from error
-    return cv2

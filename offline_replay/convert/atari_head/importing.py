@@ -40,10 +40,23 @@ def import_atari_head(
     skip_bad: bool = False,
     url: str = ZENODO,
 ) -> imports.ImportReport:
-    """Writes each trial of a zip, a folder, or a game to download, as a suffix in `out_dir`.
+    """Writes Atari-HEAD's human play as replay logs, one suffix for each trial.
 
-    `frame_processor(frame, previous)` gets two RGB frames, and `reward_processor` the sum of a
-    step's rewards. Several threads call them, so they must keep no state.
+    Args:
+        source: A zip, its unpacked folder, or the name of a game to download.
+        out_dir: The logs go in its folder replay_logs. A second call reuses finished suffixes.
+        trials: "regular", "highscore" or "all".
+        frame_skip: How many emulator frames make a step.
+        all_phases: Keeps each phase of the skip, as separate episodes.
+        bridge_gaps: Keeps an episode whole across a frame with no action or no image.
+        frame_processor: Makes an observation from an RGB frame and the one before it.
+        reward_processor: Gets the sum of a step's rewards. Several threads call the two
+            processors, so they must keep no state.
+        stack_size: The stack that episodes are padded for.
+        game: The game, where the archive's names do not tell.
+        workers: How many trials to convert at a time. The default is one for each core.
+        skip_bad: Leaves out each damaged trial with a warning.
+        url: The address of a folder that holds GAME.zip.
     """
     if trials not in TRIALS:
         raise UsageError(f"trials must be one of {', '.join(TRIALS)}, not {trials!r}.")

@@ -13,6 +13,7 @@ import filelock
 
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.metadata import parse_metadata
+from offline_replay.system.atomic import atomically
 
 _OF_A_SUFFIX = re.compile(r".*_ckpt\.(\d+)(?:\.gz|\.json|\.npy)?")
 _MARKER = ".unfinished_ckpt."
@@ -73,12 +74,9 @@ def publish_suffix(folder: Path, suffix: int | None, files: Mapping[str, FileWri
         require_free(folder, suffix)
         marker = folder / f"{_MARKER}{suffix}"
         marker.touch()
-        names = [name.format(suffix) for name in files]
         try:
-            for name, write in zip(names, files.values(), strict=True):
-                write_durably(folder / f"{_PART}{name}", write)
-            for name in names:
-                os.replace(folder / f"{_PART}{name}", folder / name)
+            for name, write in files.items():
+                write_file(folder / name.format(suffix), write)
         except BaseException:
             _remove_unfinished(folder)
             raise
@@ -97,11 +95,9 @@ def holding(data: bytes) -> FileWriter:
     return lambda file: file.write(data)
 
 
-def write_durably(path: Path, write: FileWriter) -> None:
-    with path.open("wb") as file:
+def write_file(path: Path, write: FileWriter) -> None:
+    with atomically(path, path.with_name(_PART + path.name)) as partial, partial.open("wb") as file:
         write(file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from offline_replay.errors import UsageError, require_positive
 from offline_replay.formats import games
+from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import Metadata, parse_metadata
 from offline_replay.formats.writing import publishing
 from offline_replay.formats.writing.column_spool import ColumnSpool
@@ -26,15 +27,26 @@ _STEPS_AT_A_TIME = 512
 
 
 class ReplayWriter:
-    """Appends steps or episodes to `folder`, as suffixes that Dopamine's buffer loads.
+    """Appends steps or episodes to a folder, as replay logs that Dopamine's buffer loads.
 
-    A suffix holds whole episodes, and has at most `rows_per_suffix` rows unless one episode alone
-    is longer. It appears when it is full or on `close`, all at once. Numbering starts at
-    `first_suffix`, or after the folder's last suffix; no suffix is ever overwritten.
+    A suffix appears all at once, when it is full or on `close`. The first step settles the
+    columns and their shapes. Leaving a `with` block closes the writer, even after an exception.
 
-    The first step settles the columns and their shapes. Rewards are stored as float32, whole
-    actions as int32 and the rest as given, unless `dtypes` names the column. Leaving a `with`
-    block closes the writer, and keeps what was added even after an exception.
+    Args:
+        folder: Where the files go, as in "data/Pong/1/replay_logs".
+        stack_size: Each episode gets `stack_size - 1` rows of padding.
+        rows_per_suffix: A suffix holds whole episodes, and passes this only if one episode does.
+        first_suffix: The default follows the folder's last. No suffix is ever overwritten.
+        game, environment: The ALE game or the Gymnasium id that was played.
+        num_actions, full_action_set: The number of actions, and whether they are ALE's 18.
+        rewards_clipped: Whether rewards were clipped to [-1, 1].
+        settings: Anything fit for JSON, to keep with each suffix.
+        dtypes: A dtype by column name. By default rewards are float32, whole actions int32,
+            and the rest as in the first step.
+
+    Example:
+        with ReplayWriter("logs/replay_logs", stack_size=1) as writer:
+            writer.add(observation, action, reward, terminated, timeout=truncated)
     """
 
     def __init__(
@@ -100,7 +112,10 @@ class ReplayWriter:
         timeout: bool = False,
         **extras: ArrayLike,
     ) -> None:
-        """Appends an observation, the action taken from it, and the reward that followed."""
+        """Appends an `observation`, the `action` taken from it, and the `reward` that followed.
+
+        `terminal` or `timeout` ends the episode. Other keywords become extra columns.
+        """
         row: Mapping[str, Any] = {
             "observation": observation,
             "action": action,
@@ -129,9 +144,13 @@ class ReplayWriter:
         has_end: bool = True,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
-        """Appends an episode from columns of one length, which are read a slice at a time.
+        """Appends a whole episode, whose columns are read a slice at a time.
 
-        Its last step is a terminal, a time-out (`terminated=False`) or a cut (`has_end=False`).
+        Args:
+            observations, actions, rewards: One entry for each step.
+            terminated: False if the episode ended in a time-out.
+            has_start, has_end: False if the episode was cut at that end.
+            extras: More columns, by name.
         """
         if self._episode_steps:
             raise UsageError("An episode begun with add() is still open. Call end_episode() first.")
@@ -263,3 +282,9 @@ class ReplayWriter:
         if self._closed or self._torn:
             state = "is closed" if self._closed else "failed in the middle of a write"
             raise UsageError(f"The writer of {self.folder} {state}. Make a new one.")
+
+
+def add_record(writer: ReplayWriter, episode: EpisodeRecord) -> None:
+    core = (episode.columns["observation"], episode.actions, episode.rewards)
+    marks = {name: getattr(episode, name) for name in ("terminated", "has_start", "has_end")}
+    writer.add_episode(*core, **marks, extras=episode.extras)

@@ -1,0 +1,37 @@
+"""The public names. Type checkers read this file, and so does __init__.py."""
+
+from offline_replay.adapters.dopamine.filling import fill_replay_buffer as fill_replay_buffer
+from offline_replay.adapters.dopamine.fixed_replay_buffer import (
+    FixedReplayBuffer as FixedReplayBuffer,
+)
+from offline_replay.adapters.dopamine.prioritized_buffer import (
+    PrioritizedFixedReplayBuffer as PrioritizedFixedReplayBuffer,
+)
+from offline_replay.adapters.dopamine.wrapped_buffer import (
+    WrappedFixedReplayBuffer as WrappedFixedReplayBuffer,
+)
+from offline_replay.adapters.tf_data import tf_dataset as tf_dataset
+from offline_replay.adapters.torch_dataset import TorchDataset as TorchDataset
+from offline_replay.convert.atari_head.importing import import_atari_head as import_atari_head
+from offline_replay.convert.export import export as export
+from offline_replay.convert.minari_reading import import_minari as import_minari
+from offline_replay.convert.rlds import import_rlds as import_rlds
+from offline_replay.dataset.episode import Episode as Episode
+from offline_replay.dataset.episode import Episodes as Episodes
+from offline_replay.errors import DatasetError as DatasetError
+from offline_replay.errors import DatasetWarning as DatasetWarning
+from offline_replay.errors import OfflineReplayError as OfflineReplayError
+from offline_replay.errors import UsageError as UsageError
+from offline_replay.formats.writing.writer import ReplayWriter as ReplayWriter
+from offline_replay.sampling.dataset import Dataset as Dataset
+from offline_replay.sampling.dataset import open_dataset as open_dataset
+from offline_replay.sampling.prioritized import PrioritizedTransitions as PrioritizedTransitions
+from offline_replay.sampling.sequences import Sequences as Sequences
+from offline_replay.sampling.source import BatchSource as BatchSource
+from offline_replay.sampling.states import States as States
+from offline_replay.sampling.transitions import Transitions as Transitions
+from offline_replay.training.experiment import train as train
+from offline_replay.training.recording import record as record
+from offline_replay.training.runner import FixedReplayRunner as FixedReplayRunner
+
+__version__: str

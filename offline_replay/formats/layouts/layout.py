@@ -1,0 +1,82 @@
+"""What a layout of checkpoint files has to say, and the files of one checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+
+from offline_replay.errors import MissingFileError
+from offline_replay.formats.location import Location
+from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.npy import NpyReader
+from offline_replay.formats.rows import RowReader
+
+CORE_COLUMNS = ("observation", "action", "reward", "terminal")
+
+
+SUFFIX = r"(?P<suffix>[0-9]{1,18})"
+ENDING = r"(?:\.npy)?(?:\.gz)?"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """One way of keeping checkpoints as files."""
+
+    name: str
+    # Of file names. Each has the group `suffix`, and `record` or a `column`. Without either
+    # of those two, the file holds the observations.
+    patterns: tuple[str, ...]
+    file_name: Callable[[str, int], str]  # of a column or a record, for a suffix
+    open_rows: Callable[[Location], RowReader] = NpyReader
+    is_ring: bool = True  # or else every row is written, in time order
+    full_action_set: bool = False  # unless our metadata says otherwise
+    together: frozenset[str] = frozenset()  # a folder has all of these columns, or none
+
+    def match(self, name: str) -> re.Match[str] | None:
+        return next(filter(None, (re.fullmatch(pattern, name) for pattern in self.patterns)), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointFiles:
+    """One suffix or shard, as far as file names tell. Nothing has been opened yet."""
+
+    folder: Location
+    layout: Layout
+    suffix: int
+    columns: dict[str, Location]
+    records: dict[str, Location]  # add_count, invalid_range, episode_end_indices, metadata
+    in_folder: frozenset[str] = frozenset()  # the columns and records that any suffix has
+    previous: CheckpointFiles | None = dataclasses.field(default=None, repr=False, compare=False)
+    game: str | None = None
+    run: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.folder} (suffix {self.suffix})"
+
+    def expected(self, name: str) -> Location:
+        """Where a column or record is, or would be."""
+        found = self.columns.get(name) or self.records.get(name)
+        return found or self.folder / self.layout.file_name(name, self.suffix)
+
+    def has_full_action_set(self, metadata: Metadata | None) -> bool:
+        """Whether actions are numbered as in ALE's 18, and not as in the game's minimal set."""
+        return (metadata or self.layout).full_action_set
+
+    def missing(self, name: str) -> MissingFileError:
+        return missing_file(self.expected(name), name)
+
+    def absent(self) -> list[str]:
+        """People drop files on purpose, but then from every suffix, and in whole groups."""
+        needed = {"action"} | (self.in_folder - {"observation", "invalid_range", "metadata"})
+        if needed & self.layout.together:
+            needed |= self.layout.together
+        if "invalid_range" in self.in_folder:
+            needed.add("add_count")
+        return sorted(needed - self.columns.keys() - self.records.keys())
+
+
+def missing_file(location: Location, name: str) -> MissingFileError:
+    remedy = "Copy or download it, or leave its suffix out"
+    so = ", so the frames are absent" if name == "observation" else ""
+    return MissingFileError(location, f"the {name} file is missing{so}", remedy)

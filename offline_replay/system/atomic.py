@@ -1,0 +1,28 @@
+"""Writes a file so that it appears whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def atomically(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Gives a hidden file to write, which takes the place of `path` if the block ends well."""
+    partial = partial or path.with_name(f".partial.{path.name}")
+    try:
+        yield partial
+        flush_to_disk(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(f"{text}\n", encoding="utf-8")
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
