@@ -1,7 +1,5 @@
 """The errors and warnings that users are meant to read."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator

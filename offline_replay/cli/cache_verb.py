@@ -1,7 +1,5 @@
 """offline-replay cache"""
 
-from __future__ import annotations
-
 import argparse
 import time
 

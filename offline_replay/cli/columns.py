@@ -1,7 +1,5 @@
 """Text laid out for a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 

@@ -1,7 +1,5 @@
 """offline-replay demo"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """offline-replay evaluate"""
 
-from __future__ import annotations
-
 import argparse
 import json
 import statistics

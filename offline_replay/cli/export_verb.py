@@ -1,7 +1,5 @@
 """offline-replay export PATH... OUT_DIR"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

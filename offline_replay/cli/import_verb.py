@@ -1,7 +1,5 @@
 """offline-replay import SOURCE_KIND SOURCE OUT_DIR"""
 
-from __future__ import annotations
-
 import argparse
 
 from offline_replay.cli.calling import call_with

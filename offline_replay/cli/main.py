@@ -1,7 +1,5 @@
 """Picks the verb, parses its flags, and turns our errors into one line."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

@@ -1,7 +1,5 @@
 """offline-replay play"""
 
-from __future__ import annotations
-
 import argparse
 
 from offline_replay.cli.calling import call_with

@@ -1,7 +1,5 @@
 """offline-replay record"""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 

@@ -1,7 +1,5 @@
 """offline-replay report"""
 
-from __future__ import annotations
-
 import argparse
 import sys
 

@@ -1,7 +1,5 @@
 """offline-replay sweep"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """offline-replay verify"""
 
-from __future__ import annotations
-
 import argparse
 
 from offline_replay.cli.columns import counted

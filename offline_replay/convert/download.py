@@ -1,7 +1,5 @@
 """Downloads a file into the cache, going on from where an earlier try stopped."""
 
-from __future__ import annotations
-
 import hashlib
 import http.client
 import os

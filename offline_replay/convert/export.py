@@ -1,7 +1,5 @@
 """Writes a selection as Dopamine checkpoints, episode shards or Minari datasets."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os

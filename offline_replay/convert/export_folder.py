@@ -1,7 +1,5 @@
 """An export's folder: built out of sight, moved into place whole, and replaced only if ours."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """What the importers share: the output folder, the reuse of finished work, and the report."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

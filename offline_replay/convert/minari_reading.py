@@ -1,7 +1,5 @@
 """Imports a local Minari dataset."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Writes a Minari dataset, through Minari's own storage."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path

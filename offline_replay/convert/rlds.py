@@ -1,7 +1,5 @@
 """Imports an RLDS dataset from a local TensorFlow Datasets folder."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Writes episode shards: whole episodes, with no padding rows."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

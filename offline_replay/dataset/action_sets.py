@@ -1,7 +1,5 @@
 """Gives episodes' actions in one numbering, though files may use a game's own or ALE's 18."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One opened checkpoint: its small columns, its episodes, and a handle on its frames."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

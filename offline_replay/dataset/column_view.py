@@ -1,7 +1,5 @@
 """A column of all files that answers array queries without holding the array."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which slots of a checkpoint were written, and in what order."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from typing import Any

@@ -1,7 +1,5 @@
 """Cuts episodes to a range of slots, as if each file held only those."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import numpy as np

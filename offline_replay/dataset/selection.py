@@ -1,7 +1,5 @@
 """A choice of episodes from opened checkpoints, and the ways to narrow it."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import itertools

@@ -1,7 +1,5 @@
 """Tells a checkpoint's steps from its padding, and finds its episodes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 

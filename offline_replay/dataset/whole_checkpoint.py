@@ -1,7 +1,5 @@
 """Reads one checkpoint into plain arrays, as Dopamine's `load` does."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint

@@ -1,7 +1,5 @@
 """Records Breakout, then trains DQN and CQL on the logs, side by side."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import shutil

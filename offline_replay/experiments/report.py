@@ -1,7 +1,5 @@
 """Finds training runs, and compares them over seeds. It needs no framework."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

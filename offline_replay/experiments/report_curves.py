@@ -1,7 +1,5 @@
 """A report's learning curves as a picture, with one panel for each game."""
 
-from __future__ import annotations
-
 import math
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A report as a Markdown table, or as JSON."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from typing import Any

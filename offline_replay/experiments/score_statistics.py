@@ -1,7 +1,5 @@
 """Summaries of a few seeds' scores. Seeds are the last axis."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 

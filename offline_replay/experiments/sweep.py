@@ -1,7 +1,5 @@
 """Runs a sweep's jobs, here or on a Dask cluster, and reports on those that finish."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """One run of a sweep: a training process with its log. Doing it twice is always safe."""
 
-from __future__ import annotations
-
 import dataclasses
 import datetime
 import enum

@@ -1,7 +1,5 @@
 """Turns games x configs x seeds into jobs, and refuses what it can before any of them starts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads everything in a checkpoint but its frames, and checks that the files agree."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Finds the checkpoints under a path, and the game and run of each."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """Choosing checkpoints by game, run and suffix."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections import defaultdict

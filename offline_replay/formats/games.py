@@ -1,7 +1,5 @@
 """Names and action sets of Atari games, as ALE has them."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import json

@@ -4,8 +4,6 @@ The `pickle` module is not used: even with a restricted `find_class`, a few craf
 bytes make it allocate gigabytes or hash for ever. This follows the opcodes itself.
 """
 
-from __future__ import annotations
-
 import io
 import pickletools
 from typing import Any

@@ -1,7 +1,5 @@
 """What our writer records beside a checkpoint or shard, in a small JSON file."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns an episode into captioned pictures, and those into a video."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

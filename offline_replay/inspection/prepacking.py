@@ -1,7 +1,5 @@
 """Checks and packs checkpoints ahead of their first use."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Lists the cache's files, and deletes those that are of no more use."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

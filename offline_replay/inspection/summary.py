@@ -1,7 +1,5 @@
 """The figures of each checkpoint, found without unzipping its frames."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Draws each game's returns against suffix, and how often each action was taken."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Reads every byte of a checkpoint, and lists all that is wrong with it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 

@@ -126,10 +126,6 @@ class BatchSource(abc.ABC):
             return self._by_game.draw(rng, batch_size)
         return rng.integers(self._steps.total, size=batch_size)
 
-        if self._by_game:
-            return self._by_game.draw(self.rng, batch_size)
-        return self.rng.integers(self._steps.total, size=batch_size)
-
     def batch(self, items: Array) -> Any:
         """The batch of these `items`, as users get it."""
         return self.finish(self.build(items))

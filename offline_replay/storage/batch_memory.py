@@ -4,8 +4,6 @@ The system hands a large array new pages and zeroes each on first touch, which c
 as long as building the batch.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import weakref

@@ -1,7 +1,5 @@
 """Where packed files live, and making each exactly once."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools

@@ -4,8 +4,6 @@ Sharing is for speed. Fifty dictionaries do not fit a processor's caches, so the
 the suffixes of a run the same one where it can.
 """
 
-from __future__ import annotations
-
 import hashlib
 import weakref
 

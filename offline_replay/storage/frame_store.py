@@ -1,7 +1,5 @@
 """The frames of many files, by index."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

@@ -1,7 +1,5 @@
 """The compiled loop that finds frames, decodes them and stacks them into a batch."""
 
-from __future__ import annotations
-
 import numpy as np
 from numba import carray
 

@@ -4,8 +4,6 @@ Before Python 3.13 every mmap object holds a file descriptor, and a dataset has 
 packed files than a process may have descriptors.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os

@@ -14,8 +14,6 @@ index that leads to another block is caught too.
 Version 1 has only zstd blocks, and no `codec` in its description.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Turns an observation file into a packed file, in bounded memory."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, Protocol

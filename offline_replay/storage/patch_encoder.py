@@ -1,7 +1,5 @@
 """Writes frames as patches, and learns the dictionary of words and scenes as it goes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -15,8 +15,6 @@ which is a whole frame kept in the file's dictionary. A block's first record nam
 The dictionary is the number of scenes in 8 bytes, the scenes, and then the words.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from offline_replay.system.arrays import Array

@@ -1,7 +1,5 @@
 """Compiled code that writes a few frames out as one stack."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Compresses blocks with zstd and a dictionary: a new one, or one that a neighbouring file has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import zstandard

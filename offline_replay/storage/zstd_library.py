@@ -5,8 +5,6 @@ thread and leaves nothing for a second one. The zstandard wheel ships the same C
 library for cffi, and this takes the functions from there.
 """
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs one long task for each of many files, on all cores, under one progress bar."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed

@@ -1,7 +1,5 @@
 """Spreads tasks over the workers of a Dask scheduler. They share a file system with us."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

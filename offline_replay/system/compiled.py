@@ -1,7 +1,5 @@
 """Numba's compiler with our settings, and the raw-memory primitives that it lacks."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar

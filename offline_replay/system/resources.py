@@ -1,7 +1,5 @@
 """The memory, the cores and the cache folder that this process may use."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Writes pictures as an MP4 or a GIF, one at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Projects what a person pressed onto the actions that a game has."""
 
-from __future__ import annotations
-
 from offline_replay.errors import UsageError
 from offline_replay.formats.games import FULL_ACTION_NAMES, minimal_actions
 

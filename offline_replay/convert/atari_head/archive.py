@@ -3,8 +3,6 @@
 Names inside an archive are only compared and reported. Nothing is ever extracted.
 """
 
-from __future__ import annotations
-
 import bz2
 import contextlib
 import dataclasses

@@ -1,7 +1,5 @@
 """Writes one trial as one suffix."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import threading

@@ -1,7 +1,5 @@
 """Turns a trial's PNG images into the frames that Dopamine's agents see."""
 
-from __future__ import annotations
-
 import io
 import struct
 

@@ -1,7 +1,5 @@
 """Imports an archive: picks its trials, reuses finished ones, and converts the rest at once."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import threading

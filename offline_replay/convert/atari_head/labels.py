@@ -1,7 +1,5 @@
 """Reads a trial's label file, as published or as an editor or a spreadsheet saved it again."""
 
-from __future__ import annotations
-
 import codecs
 import csv
 import dataclasses

@@ -1,7 +1,5 @@
 """The most that an archive may claim. Each is far above any real trial."""
 
-from __future__ import annotations
-
 from offline_replay.errors import DatasetError
 
 FRAMES = 1_000_000

@@ -1,7 +1,5 @@
 """Which frames of a trial become steps, with what rewards, in which episodes."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A column that is compressed as it grows, and becomes a .npy file once its length is known."""
 
-from __future__ import annotations
-
 import io
 import shutil
 import struct

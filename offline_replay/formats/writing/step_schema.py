@@ -1,7 +1,5 @@
 """Settles each column's shape and dtype from the first step, and holds later steps to them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

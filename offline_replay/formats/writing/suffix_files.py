@@ -1,7 +1,5 @@
 """The files that make up one written suffix."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import gzip
