@@ -18,30 +18,74 @@ _REMEDY = "Run the same train command again, which rewrites it from the last che
 
 @dataclasses.dataclass(frozen=True)
 class Iteration:
+    """What one iteration of a run did and scored.
+
+    Args:
+        iteration: Its number, from 0.
+        updates: How many updates the run has made so far.
+        eval_returns: Game scores. It is empty if evaluation is off, or covers several games.
+        train_seconds, eval_seconds: How long training and evaluation took.
+        data_wait_seconds: The part of `train_seconds` that was spent waiting for batches.
+        loss: The mean training loss, for agents that report one.
+        metrics: The named metrics of the objective, the held-out episodes and the callbacks.
+        game_returns: In a run on several games, the scores on each.
+    """
+
     iteration: int
-    updates: int  # since the start of the run
-    eval_returns: list[float]  # game scores; empty if evaluation is off
+    updates: int
+    eval_returns: list[float]
     train_seconds: float = 0.0
-    data_wait_seconds: float = 0.0  # the part of train_seconds spent waiting for batches
+    data_wait_seconds: float = 0.0
     eval_seconds: float = 0.0
-    loss: float | None = None  # the iteration's mean, for agents that report it
+    loss: float | None = None
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    game_returns: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
     def mean_return(self) -> float | None:
+        """The mean of `eval_returns`, or None if there are none."""
         return statistics.fmean(self.eval_returns) if self.eval_returns else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    game: str | None  # an ALE game or a Gymnasium id
-    config: str  # a short label, as in "cql"
+    """What results.json holds.
+
+    Args:
+        game: An ALE game or a Gymnasium id. It is None in a run on several games.
+        config: The run's label, as in "cql".
+        seed: The run's seed.
+        num_iterations: How many iterations were asked for.
+        iterations: Those that are done.
+        games: In a run on several games, their names.
+        best_iteration: The iteration whose checkpoint `keep_best` keeps.
+    """
+
+    game: str | None
+    config: str
     seed: int | None
-    num_iterations: int  # how many were asked for
+    num_iterations: int
     iterations: list[Iteration] = dataclasses.field(default_factory=list)
+    games: list[str] = dataclasses.field(default_factory=list)
+    best_iteration: int | None = None
 
     @property
     def finished(self) -> bool:
+        """Whether every iteration that was asked for is done."""
         return len(self.iterations) >= self.num_iterations
+
+    def by_game(self) -> list[Results]:
+        """The results on each game, as if the run had been scored on that game alone."""
+        replace = dataclasses.replace
+
+        def on(game: str) -> Results:
+            iterations = [
+                replace(entry, eval_returns=entry.game_returns.get(game, []), game_returns={})
+                for entry in self.iterations
+            ]
+            return replace(self, game=game, iterations=iterations, games=[])
+
+        return [on(game) for game in self.games] or [self]
 
 
 def write_results(base_dir: str | os.PathLike[str], results: Results) -> None:
@@ -61,8 +105,10 @@ def read_results(run: str | os.PathLike[str]) -> Results:
             seed=fields["seed"],
             num_iterations=int(fields["num_iterations"]),
             iterations=[parse_iteration(entry) for entry in fields["iterations"]],
+            games=[str(game) for game in fields.get("games", ())],
+            best_iteration=fields.get("best_iteration"),
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DatasetError(path, f"a field is missing or wrong ({error})", _REMEDY) from None
 
 
@@ -71,4 +117,9 @@ def parse_iteration(entry: dict[str, Any]) -> Iteration:
     known = {field.name for field in dataclasses.fields(Iteration)}
     fields = {name: entry[name] for name in known & set(entry)}
     fields["eval_returns"] = [float(score) for score in entry["eval_returns"]]
+    fields["metrics"] = {name: float(value) for name, value in entry.get("metrics", {}).items()}
+    fields["game_returns"] = {
+        game: [float(score) for score in scores]
+        for game, scores in entry.get("game_returns", {}).items()
+    }
     return Iteration(**fields)

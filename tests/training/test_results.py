@@ -32,3 +32,13 @@ def test_reading_imports_no_framework():
         "import sys, offline_replay.training.results; print({'jax', 'tensorflow'} & {*sys.modules})"
     )
     assert python("-c", code).stdout == "set()\n"
+
+
+def test_a_run_on_several_games_gives_each_its_own_results(tmp_path):
+    scores = {"Pong": [-20.0, -18.0], "Qbert": [150.0]}
+    entry = Iteration(0, 5, [], metrics={"penalty": 0.5}, game_returns=scores)
+    write_results(tmp_path, Results(None, "cql", 1, 1, [entry], list(scores), best_iteration=0))
+    parts = read_results(tmp_path).by_game()
+    assert [(p.game, p.iterations[0].mean_return) for p in parts] == [("Pong", -19), ("Qbert", 150)]
+    assert all(p.iterations[0].metrics == {"penalty": 0.5} and p.best_iteration == 0 for p in parts)
+    assert RESULTS.by_game() == [RESULTS]
