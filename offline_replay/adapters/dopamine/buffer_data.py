@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import contextvars
+from collections.abc import Callable
+
 from offline_replay.errors import UsageError
 from offline_replay.formats.discovery import Paths, find_checkpoints
 from offline_replay.formats.file_choice import Names
 from offline_replay.sampling.dataset import Dataset, open_dataset
+
+# A selection that follows the buffer's own. As an argument, it would hide those from gin.
+last_selection: contextvars.ContextVar[Callable[[Dataset], Dataset] | None] = (
+    contextvars.ContextVar("last_selection", default=None)
+)
 
 
 def open_files(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import time
@@ -12,24 +11,24 @@ from typing import Any
 import gin
 import numpy as np
 
-from offline_replay.adapters.dopamine import gin_selections, sampler_state
+from offline_replay.adapters.dopamine import gin_selections, overrides, sampler_state
 from offline_replay.adapters.dopamine.base import (
     OutOfGraphReplayBuffer,
     circular_replay_buffer,
     not_found,
 )
-from offline_replay.adapters.dopamine.buffer_data import open_files
+from offline_replay.adapters.dopamine.buffer_batches import Batches, Fields
+from offline_replay.adapters.dopamine.buffer_data import last_selection, open_files
 from offline_replay.adapters.dopamine.buffer_store import Store, settle_signature
 from offline_replay.dataset.column_view import ColumnView
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, warn
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
 from offline_replay.formats.layouts.registry import suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.sampling.dataset import Dataset
-from offline_replay.sampling.prefetch import Prefetcher
 from offline_replay.sampling.transitions import Transitions
 from offline_replay.storage.frames import check_storage
 from offline_replay.system.arrays import Array
@@ -56,7 +55,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         selection: A function from Dataset to Dataset, or a list of them.
         seed: Seeds the buffer's own generator.
         prefetch: How many batches a thread builds ahead. They are the same batches as without.
-        threads: How many threads share the work of one batch.
+        threads, clip_rewards, full_action_set, balance_games: As for `Dataset.transitions`.
         replay_suffix, replay_file_start_index, replay_file_end_index,
             replay_transitions_start_index: batch_rl's ways to choose suffixes and rows.
 
@@ -92,6 +91,9 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         prefetch: int = 0,
         threads: int = 1,
         skip_bad: bool = False,
+        clip_rewards: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
         replay_suffix: int | str | None = None,
         replay_file_start_index: int | None = None,
         replay_file_end_index: int | None = None,
@@ -105,13 +107,21 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
         shape = tuple(self._asked.get("observation_shape", (84, 84)))
         super().__init__(**required | {"observation_shape": shape})
-        self._seed, self._prefetch, self._threads = seed, prefetch, threads
-        self._selection = selection
+        self._seed, self._prefetch, self._selection = seed, prefetch, selection
+        self._options: dict[str, Any] = {
+            "threads": threads,
+            "clip_rewards": clip_rewards,
+            "full_action_set": full_action_set,
+            "balance_games": balance_games,
+        }
+        own = frozenset(filter(self._is_overridden, overrides.ROW_METHODS))
+        self._overrides = overrides.Overrides(self, own, clip_rewards) if own else None
+        self._draws_itself = self._is_overridden("sample_index_batch")
         self._dataset: Dataset | None = None
         self._selected: Dataset | None = None  # all that is used of data_dir
         self._only_suffix: str | None = None
         self._loaded_from: list[str] | None = None
-        self._transitions: Transitions | None = None
+        self._started: Batches | None = None
         self._seconds_sampling = 0.0
         self._warned_about_add = False
         check_storage(storage)
@@ -120,7 +130,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         if data_dir is not None:
             files = open_files(data_dir, *choice, storage, skip_bad)
             files = files if row_range == (0, None) else files.rows(*row_range)
-            self._selected = gin_selections.apply(files, selection)
+            files = gin_selections.apply(files, selection)
+            self._selected = gin_selections.apply(files, last_selection.get())
             self._use_files(self._selected, None)
         elif any(part is not None for part in choice) or replay_transitions_start_index:
             raise UsageError("Suffixes and rows are chosen from data_dir, so give data_dir too.")
@@ -142,6 +153,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         """How long callers have waited for batches, in all."""
         return self._seconds_sampling
 
+    def transitions_of(self, dataset: Dataset) -> Transitions:
+        """The transitions of another `dataset`, such as held-out data, with the same settings."""
+        shape = (self._stack_size, self._update_horizon, self._gamma)
+        return dataset.transitions(*shape, seed=self._seed, **self._options)
+
     def add(self, *args: Any, **kwargs: Any) -> None:
         """Changes nothing, and warns the first time."""
         if not self._warned_about_add:
@@ -150,28 +166,38 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
 
     def is_valid_transition(self, index: int) -> bool:
         """Whether the row at `index` can be drawn. Padding and stale rows cannot."""
-        return self._dataset is not None and bool(self._source().is_valid(index)[0])
+        if self._dataset is None or not self._batches().source.is_valid(index)[0]:
+            return False
+        return not (self._overrides and self.get_terminal_stack(index)[:-1].any())
 
     def get_observation_stack(self, index: int) -> Array:
         """The stacked state at the step with this `index`."""
-        return self._source().state_at(index).astype(self._observation_dtype, copy=False)
+        state = overrides.state_in_hand(index)
+        if state is None:
+            state = self._batches().source.state_at(index)
+        if self._overrides:
+            frames = np.moveaxis(state, -1, 0)
+            frames = self._overrides.stack_through_range("observation", index, frames)
+            state = np.moveaxis(frames, 0, -1)
+        return state.astype(self._observation_dtype, copy=False)
 
     def get_terminal_stack(self, index: int) -> Array:
         """The terminal flags of the rows in the state at `index`."""
-        rows = self._source().state_rows(index).reshape(-1)
+        rows = self._batches().source.state_rows(index).reshape(-1)
         terminals: Array = np.where(rows >= 0, self._store["terminal"][np.maximum(rows, 0)], 0)
+        if self._overrides:
+            terminals = self._overrides.stack_through_range("terminal", index, terminals)
         return terminals.astype(self._terminal_dtype)
 
     def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
         """Rows `start_index` to `end_index` - 1 of `array`, wrapping round within their file."""
         corpus = self.dataset.corpus
-        (file,), _ = corpus.locate(np.array([end_index - 1]))
-        base = corpus.bases[file]
-        return array[base + (np.arange(start_index, end_index) - base) % corpus.rows[file]]
+        return array[overrides.wrapped_rows(corpus, end_index - 1, start_index, end_index)]
 
     def sample_index_batch(self, batch_size: int) -> list[int]:
         """Draws the indices of `batch_size` valid transitions."""
-        indices: list[int] = self._source().indices_of(self._draw_now(batch_size)).tolist()
+        batches = self._batches()
+        indices: list[int] = batches.source.indices_of(batches.draw_now(batch_size)).tolist()
         return indices
 
     def sample_transition_batch(
@@ -183,22 +209,35 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             batch_size: The default is the buffer's own.
             indices: The transitions to give, in place of drawing some.
         """
-        started, source = time.perf_counter(), self._source()
-        if (
-            indices is None
-            and type(self).sample_index_batch is not FixedReplayBuffer.sample_index_batch
-        ):
-            indices = self.sample_index_batch(batch_size or self._batch_size)  # a subclass's
-        if indices is not None:
-            if batch_size not in (None, len(indices)):
-                raise UsageError(f"batch_size is {batch_size}, but {len(indices)} indices came.")
-            batch = self._build(source.items_at(indices))
-        elif batch_size in (None, self._batch_size):
-            batch = self._batches.next()
+        started, batches = time.perf_counter(), self._started or self._batches()
+        if indices is None and batch_size in (None, self._batch_size) and not self._draws_itself:
+            fields = batches.next()
         else:
-            batch = self._build(self._draw_now(batch_size))
+            fields = batches.build(self._items(batch_size, indices))
+        batch: tuple[Array, ...] = batches.in_order(fields)
         self._seconds_sampling += time.perf_counter() - started
         return batch
+
+    def sample_fields(self, count: int | None = None) -> Fields:
+        """The next batch as a dict of arrays, with `game_id` too where there are several games.
+
+        Args:
+            count: Gives this many consecutive batches at once, along a new first axis.
+        """
+        if count is not None:
+            require_positive(count=count)
+        started, before, batches = time.perf_counter(), self._seconds_sampling, self._batches()
+        is_ours = not (self._draws_itself or self._is_overridden("sample_transition_batch"))
+        if count is None:
+            fields = batches.labelled(batches.next() if is_ours else self._subclass_fields())
+        elif is_ours and batches.draws_ahead:
+            joined = batches.next(count).items()
+            fields = {n: v.reshape(count, self._batch_size, *v.shape[1:]) for n, v in joined}
+        else:
+            each = [FixedReplayBuffer.sample_fields(self) for _ in range(count)]
+            fields = {name: np.stack([one[name] for one in each]) for name in each[0]}
+        self._seconds_sampling = before + time.perf_counter() - started
+        return fields
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
         """The name, shape and dtype of each array in a batch of `batch_size`."""
@@ -217,14 +256,13 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         if any(suffix_of(name) is not None or name == "replay_logs" for name in folder.list()):
             cause = "it holds replay logs, and nothing is ever written among those"
             raise DatasetError(folder, cause, "Save the agent's checkpoints in another folder")
-        self._source()
-        state = {
+        state = self._batches().get_state() | {
             "data": self._fingerprint(),
             "loaded_from": self._loaded_from,
             "only_suffix": self._only_suffix,
         }
         path = sampler_state.state_path(folder.path, iteration_number)
-        sampler_state.write_state(path, state | self._batches.state())
+        sampler_state.write_state(path, state)
         stale = int(iteration_number) - self._checkpoint_duration
         sampler_state.remove_stale_states(folder.path, stale, self._keep_every)
 
@@ -248,9 +286,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
                 self.reload_buffer()
             else:
                 self.load_single_buffer(state["only_suffix"])
-            self._source()
-            self._batches.rewind()
-            self._set_state(state)
+            self._batches().set_state(state)
         elif self._selected is not None:
             raise not_found(f"Missing file: {path}. A buffer with data_dir loads no other data.")
         else:
@@ -291,14 +327,13 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         self._only_suffix, corpus = only_suffix, dataset.corpus
         self._store = Store({name: ColumnView(corpus, name) for name in corpus.schema})
         self.episode_end_indices = set(corpus.episode_end_indices().tolist())
-        self._source()  # so that packing, and any error, comes now
+        self._batches()  # so that packing, and any error, comes now
 
     def _use(self, dataset: Dataset) -> None:
         signature = settle_signature(dataset.corpus, self._asked)
-        if self._transitions is not None:  # carry the generator on
-            self._batches.rewind()
-            self._seed = int(self._transitions.rng.integers(_UNLIMITED))
-        self._dataset, self._transitions = dataset, None
+        if self._started is not None:
+            self._seed = self._started.next_seed()
+        self._dataset, self._started = dataset, None
         for name, shape, dtype in signature[:4]:
             setattr(self, f"_{name}_shape", shape)
             setattr(self, f"_{name}_dtype", dtype)
@@ -315,42 +350,37 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
                 self.cursor(), ring.rows, self._stack_size, self._update_horizon
             )
 
-    def _source(self) -> Transitions:
-        if self._transitions is None:
-            self._start(
-                self.dataset.transitions(
-                    self._stack_size, self._update_horizon, self._gamma,
-                    seed=self._seed, threads=self._threads,
-                )
-            )  # fmt: skip
-            return self._source()
-        return self._transitions
+    def _batches(self) -> Batches:
+        if self._started is None:
+            source = self.transitions_of(self.dataset)
+            self._started = self._start(source, FixedReplayBuffer.get_transition_elements(self))
+        return self._started
 
-    def _start(self, source: Transitions) -> None:
-        elements = FixedReplayBuffer.get_transition_elements(self)
-        names = [e.name for e in elements[:8]] + [source.extras[e.name] for e in elements[8:]]
-        self._layout = [(n, np.dtype(e.type)) for n, e in zip(names, elements, strict=True)]
-        draw = functools.partial(self._draw, self._batch_size)
-        self._batches = Prefetcher(
-            draw, self._build, self._get_state, self._set_state, self._prefetch
-        )
-        self._transitions = source
+    def _start(self, source: Transitions, elements: list[Any]) -> Batches:
+        return Batches(source, elements, self._prefetch, self._overrides)
 
-    def _build(self, items: Array) -> tuple[Array, ...]:
-        return self._in_order(self._source().build(items))
+    def _is_overridden(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(FixedReplayBuffer, method)
 
-    def _in_order(self, fields: dict[str, Array]) -> tuple[Array, ...]:
-        return tuple(fields[name].astype(dtype, copy=False) for name, dtype in self._layout)
+    def _items(self, batch_size: int | None, indices: Any) -> Array:
+        size = self._batch_size if batch_size is None else batch_size
+        if indices is None and not self._draws_itself:
+            return self._batches().draw_now(size)
+        if indices is None:
+            indices = self.sample_index_batch(size)
+        items = self._batches().source.items_at(indices)
+        if batch_size not in (None, len(items)):
+            raise UsageError(f"batch_size is {batch_size}, but {len(items)} indices came.")
+        return items
 
-    def _draw_now(self, batch_size: int) -> Array:
-        self._batches.rewind()
-        return self._draw(batch_size)
-
-    def _draw(self, batch_size: int) -> Array:
-        return self._source().draw(self._source().rng, batch_size)
-
-    def _get_state(self) -> dict[str, Any]:
-        return {"generator": self._source().get_state()}
-
-    def _set_state(self, state: dict[str, Any]) -> None:
-        self._source().set_state(state["generator"])
+    def _subclass_fields(self) -> Fields:
+        """The arrays of a subclass's own batch, under their names."""
+        batches, arrays = self._batches(), self.sample_transition_batch()
+        added = [element.name for element in self.get_transition_elements()[len(batches.names) :]]
+        fields = dict(zip((*batches.names, *added), arrays, strict=False))
+        if len(batches.source.games) > 1:
+            files, _ = self.dataset.corpus.locate(fields["indices"])
+            ids = {game: number for number, game in enumerate(batches.source.games)}
+            games = (self.dataset.checkpoints[file].game or "" for file in files)
+            fields["game_id"] = np.array([ids.get(game, -1) for game in games], np.int32)
+        return fields

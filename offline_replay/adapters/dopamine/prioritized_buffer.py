@@ -8,6 +8,7 @@ import gin
 import numpy as np
 
 from offline_replay.adapters.dopamine.base import ReplayElement
+from offline_replay.adapters.dopamine.buffer_batches import PrioritizedBatches
 from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.errors import UsageError
 from offline_replay.sampling.prioritized import PrioritizedTransitions
@@ -20,7 +21,7 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
     """A FixedReplayBuffer with the interface of Dopamine's prioritized buffer.
 
     It takes FixedReplayBuffer's arguments, but `prefetch` has no effect: each draw depends on
-    the priorities set after the one before.
+    the priorities set after the one before. `sample_fields` adds the importance `weights`.
 
     Args:
         priority_exponent, priority_epsilon: A transition is drawn in proportion to (priority +
@@ -44,7 +45,7 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
     @property
     def sum_tree(self) -> PrioritizedTransitions:
         """Agents read its `max_recorded_priority`."""
-        self._source()
+        self._batches()
         return self._prioritized
 
     def set_priority(self, indices: Any, priorities: Any) -> None:
@@ -67,21 +68,7 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         """Is refused for any `suffix`, because it would lose the priorities."""
         raise UsageError("load_single_buffer would lose the priorities. Pass suffixes= instead.")
 
-    def _start(self, source: Transitions) -> None:
-        self._prioritized = PrioritizedTransitions(source, *self._priority_settings)
-        self._prefetch = 0
-        super()._start(source)
-
-    def _build(self, items: Array) -> tuple[Array, ...]:
-        # As in Dopamine, sampling_probabilities holds priorities that do not add up to 1.
-        fields = self._prioritized.build(items)
-        return (*self._in_order(fields), self._prioritized.priorities(fields["indices"]))
-
-    def _draw(self, batch_size: int) -> Array:
-        return self._prioritized.draw(self._source().rng, batch_size)
-
-    def _get_state(self) -> dict[str, Any]:
-        return self._prioritized.get_state()
-
-    def _set_state(self, state: dict[str, Any]) -> None:
-        self._prioritized.set_state(state)
+    def _start(self, source: Transitions, elements: list[Any]) -> PrioritizedBatches:
+        batches = PrioritizedBatches(source, elements, self._priority_settings, self._overrides)
+        self._prioritized = batches.sampler
+        return batches

@@ -12,8 +12,10 @@ from typing import Any
 import gin
 
 from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer_data import last_selection
 from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.errors import UsageError
+from offline_replay.sampling.dataset import Dataset
 
 compat.repair()
 
@@ -31,6 +33,7 @@ class Offline:
     check: Callable[[FixedReplayBuffer], None] | None = None  # runs before any network is built
     # The shape and dtype of observations, for an agent that will only act and so gets no data.
     observations: tuple[tuple[int, ...], Any] | None = None
+    narrow: Callable[[Dataset], Dataset] | None = None  # follows the buffer's own selection
 
 
 current_offline: contextvars.ContextVar[Offline | None] = contextvars.ContextVar(
@@ -115,6 +118,14 @@ def bindings_of(configurable: Any) -> dict[str, Any]:
 
 def build_buffer(kind: Any, settings: Mapping[str, Any], offline: Offline | None) -> Any:
     """Settings from the wrapper and from the buffer's own bindings must not contradict."""
+    token = last_selection.set(offline.narrow if offline else None)
+    try:
+        return _build_buffer(kind, settings, offline)
+    finally:
+        last_selection.reset(token)
+
+
+def _build_buffer(kind: Any, settings: Mapping[str, Any], offline: Offline | None) -> Any:
     if not (inspect.isclass(kind) and issubclass(kind, FixedReplayBuffer)):
         memory = None if inspect.isclass(kind) else kind()
         if not isinstance(memory, FixedReplayBuffer):
@@ -123,6 +134,10 @@ def build_buffer(kind: Any, settings: Mapping[str, Any], offline: Offline | None
                 "the agent would never see the data. Remove the binding."
             )
         require_settings(memory, settings, "The agent")
+        options = memory.transitions_of(memory.dataset).options if offline else None
+        for name in ("clip_rewards", "full_action_set"):
+            if offline and offline.data.get(name) and not getattr(options, name):
+                raise UsageError(f"This run needs {kind.__name__} to give its buffer {name}=True.")
         return memory
     bound: dict[str, Any] = {}
     for ancestor in reversed(kind.__mro__):

@@ -297,3 +297,28 @@ def test_prioritized_buffer_has_dopamines_interface(logs):
     assert batch["sampling_probabilities"].tolist() == [1e6, 3e6, 3e6, 3e6]
     assert ours.get_priority(np.array([10, 11], np.int32)).tolist() == [1e6, 1]
     assert ours.sum_tree.max_recorded_priority == 3e6
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefetch"),
+    [(FixedReplayBuffer, 0), (FixedReplayBuffer, 4), (PrioritizedFixedReplayBuffer, 0)],
+)
+def test_fields_are_the_tuples_arrays_singly_or_several_at_once(logs, tmp_path, kind, prefetch):
+    plain, ours = kind(data_dir=logs, seed=2), kind(data_dir=logs, seed=2, prefetch=prefetch)
+    names = [element.name for element in plain.get_transition_elements()]
+    for count in (None, 3, 3, 1, None, 5):
+        fields = ours.sample_fields(count)
+        for place in range(count or 1):
+            for name, array in zip(names, plain.sample_transition_batch(), strict=True):
+                got = fields[name] if count is None else fields[name][place]
+                assert got.dtype == array.dtype and np.array_equal(got, array)
+    assert ours.seconds_sampling > 0
+    ours.save(tmp_path, 0)
+    ours.load(tmp_path, 0)
+    assert drawn(ours) == drawn(plain)
+
+
+def test_prioritized_fields_have_importance_weights(logs):
+    ours = PrioritizedFixedReplayBuffer(data_dir=logs, seed=0, batch_size=4)
+    ours.set_priority([10, 210], [1e6, 3e6])
+    assert ours.sample_fields()["weights"] == pytest.approx([1, *[3**-0.5] * 3])
