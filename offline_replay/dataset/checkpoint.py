@@ -1,16 +1,19 @@
 """One opened checkpoint: its small columns, its episodes, and a handle on its frames."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
 from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.dataset.identity import checksum_of_file, identity_of
 from offline_replay.dataset.ring import Ring, find_ring
 from offline_replay.dataset.timeline import Timeline
 from offline_replay.formats.checkpoint_content import Content, read_content
 from offline_replay.formats.games import find_game
 from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import read_array
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
 from offline_replay.storage.frames import Frames, open_frames
@@ -31,9 +34,23 @@ class Checkpoint:
     metadata: Metadata
     is_ours: bool  # our writer made it, so it overlaps no other
     assumptions: tuple[str, ...]
+    known_identity: str | None = None  # where it is stored, or the arrays may be changed later
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.files}: {self.steps:,} steps in {self.rows:,} rows>"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A digest of the frames and the columns, which every copy of this checkpoint shares."""
+        if self.known_identity:
+            return self.known_identity
+        written = {name: column[: self.ring.filled] for name, column in self.columns.items()}
+        checksum = checksum_of_file(self.frames.source) if self.frames else None
+        return identity_of(self.schema, written, checksum)
+
+    def stored_column(self, name: str) -> Array:
+        """A small column as it was written: in its own dtype, with the rows that are not data."""
+        return read_array(self.files.columns[name])
 
     @property
     def folder(self) -> Location:
@@ -87,7 +104,9 @@ def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoi
     frames = open_frames(files.columns["observation"], header, storage) if header else None
     checkpoint = build_checkpoint(content, frames)
     filled = checkpoint.ring.filled
-    narrow = {name: _narrowed(column, filled) for name, column in content.columns.items()}
+    for column in content.columns.values():
+        column[filled:] = 0
+    narrow = {name: narrowed(column) for name, column in content.columns.items()}
     return dataclasses.replace(checkpoint, columns=narrow)
 
 
@@ -112,9 +131,8 @@ def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
     )
 
 
-def _narrowed(column: Array, filled: int) -> Array:
+def narrowed(column: Array) -> Array:
     """Atari's actions and rewards fit a byte each, which is a quarter of the memory."""
-    column[filled:] = 0
     if column.dtype.itemsize == 1:
         return column
     with np.errstate(invalid="ignore"):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.byte_stream import ByteStream
@@ -96,11 +97,23 @@ class NpyReader(ByteStream):
     def ends_as_expected(self) -> bool:
         """Whether a local file's last bytes fit its header. Those of a multi-member gzip do not."""
         size = self._data_offset + self.header.nbytes
+        if not self.is_gzip:
+            return self.location.size() == size
+        return self._gzip_trailer()[1] == size % (1 << 32)
+
+    def recorded_checksum(self) -> int | None:
+        """The CRC-32 of all rows, where a local gzip's trailer gives it without reading them."""
+        is_plain = self.is_gzip and not (self._swapped or self._fortran_order)
+        if not (is_plain and self.location.is_local and self.ends_as_expected()):
+            return None
+        # A CRC is linear, so the share of the .npy header can be taken out.
+        share = zlib_ng.crc32_combine(self._header_checksum, 0, self.header.nbytes)
+        return int(self._gzip_trailer()[0] ^ share)
+
+    def _gzip_trailer(self) -> tuple[int, int]:
         with self.location.open() as file, self.location.explaining_failures():
-            if not self.is_gzip:
-                return file.seek(0, os.SEEK_END) == size
-            file.seek(-4, os.SEEK_END)
-            return int.from_bytes(file.read(), "little") == size % (1 << 32)
+            file.seek(-8, os.SEEK_END)
+            return int.from_bytes(file.read(4), "little"), int.from_bytes(file.read(4), "little")
 
     def _read_into(self, rows: Array) -> None:
         if self._fortran_order:
@@ -119,11 +132,13 @@ class NpyReader(ByteStream):
         start = self.read(8)
         if not start.startswith(_MAGIC) or start[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
             raise self.unrecognised(start, "a NumPy array")
-        length = int.from_bytes(self.read(2 if start[6] == 1 else 4), "little")
+        start += self.read(2 if start[6] == 1 else 4)
+        length = int.from_bytes(start[8:], "little")
         if length > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
-        self._data_offset = (10 if start[6] == 1 else 12) + length
+        self._data_offset = len(start) + length
         text = self.read(length).decode("latin1")
+        self._header_checksum = zlib_ng.crc32(start + text.encode("latin1"))
         # Not NumPy's parser: it evaluates the text, and warns about the headers of Python 2.
         fields = _HEADER.fullmatch(text if "'" in text else text.replace('"', "'"))
         if not fields or None in fields.groups() or len(text) < length:

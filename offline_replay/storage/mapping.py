@@ -18,6 +18,8 @@ from offline_replay.system.arrays import Array
 
 def map_file(file: BinaryIO, size: int) -> Array:
     """The file's bytes, valid for as long as the array or a view of it lives."""
+    if size == 0:  # which no system maps
+        return np.frombuffer(b"", np.uint8)
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     libc = ctypes.CDLL(None, use_errno=True)

@@ -29,7 +29,7 @@ import numpy as np
 import zstandard
 from zlib_ng import zlib_ng
 
-from offline_replay.errors import CacheError
+from offline_replay.errors import CacheError, DatasetError
 from offline_replay.formats.npy import MAX_ROW_BYTES, PLAIN_NUMBER
 from offline_replay.formats.rows import Header
 from offline_replay.storage.mapping import map_file
@@ -97,17 +97,21 @@ def write_section(file: BinaryIO, content: bytes) -> list[int]:
 class PackedFile:
     """A mapped packed file. Opening checks the description; blocks are checked as they are read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: Array | None = None) -> None:
+        """`content` is the mapped part of `path` to read, where a larger file embeds this one."""
         self.path = path
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            self.version_on_disk = (status.st_ino, status.st_mtime_ns)
-            if status.st_size < len(PREAMBLE) + _TRAILER.size:
-                raise self.damaged("it is truncated")
-            self.content = map_file(file, status.st_size)
+        self.content = self._map() if content is None else content
+        if len(self.content) < len(PREAMBLE) + _TRAILER.size:
+            raise self.damaged("it is truncated")
         self.description = self._read_description()
 
-    def damaged(self, cause: str) -> CacheError:
+    def _map(self) -> Array:
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            self.version_on_disk = (status.st_ino, status.st_mtime_ns)
+            return map_file(file, status.st_size)
+
+    def damaged(self, cause: str) -> DatasetError:
         return CacheError(self.path, cause, REPACK)
 
     def dictionary(self) -> bytes:

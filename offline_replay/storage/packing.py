@@ -52,12 +52,15 @@ def write_packed(
     file: BinaryIO,
     on_progress: Callable[[float], object],
     neighbours: Callable[[str, int], Iterable[bytes]],
+    names_source: bool = True,
 ) -> None:
     """Fills `file` in the fastest form that keeps to the size limit, or else in the last.
 
     Reports the fraction done. `neighbours` gives dictionaries to try, for a codec and row size.
+    The cache needs the source's path and stamp in the file; a copy to hand on must not have them.
     """
-    stamp, size, row_bytes = source.stamp(), source.size(), read_header(source).row_bytes
+    origin = (source.identity(), source.stamp()) if names_source else ("", "")
+    size, row_bytes = source.size(), read_header(source).row_bytes
     forms = _forms(row_bytes, size)
     candidates = {codec: neighbours(codec, row_bytes) for codec, _ in forms}  # each gets one try
     furthest = 0.0
@@ -72,7 +75,7 @@ def write_packed(
                 if may_retry and packer.has_had_a_fair_trial() and packer.share_of_limit() > 1:
                     break
             else:
-                packer.write_tail(stamp)
+                packer.write_tail(*origin)
                 if not may_retry or packer.share_of_limit() <= 1:
                     return
             if packer.shares_dictionary:
@@ -129,14 +132,14 @@ class _Packer:
             self._write_chunk(chunk)
             yield self._rows / self._header.rows
 
-    def write_tail(self, stamp: str) -> None:
+    def write_tail(self, source: str, stamp: str) -> None:
         file = self._file
         dictionary = write_section(file, self._encoder.dictionary())
         blanks = write_section(file, np.packbits(np.concatenate(self._blanks)).tobytes())
         file.write(bytes(-file.tell() % 8))
         index_offset = file.tell()
         file.write(np.concatenate(self._sizes).cumsum().astype("<u8").data)
-        source, header = self._reader.location.identity(), self._header
+        header = self._header
         layout = (self._block_rows, dictionary, blanks, index_offset, self._codec)
         Description(source, stamp, list(header.shape), header.dtype.str, *layout).write(file)
         self._has_tail = True
