@@ -1,4 +1,4 @@
-"""A file or folder to read, on the local disk or behind an fsspec URL."""
+"""A file or folder to read, on the local disk, on a web server or behind an fsspec URL."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ import os
 import posixpath
 import stat
 import urllib.parse
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, cast
 
 from offline_replay.errors import COPY_AGAIN, DatasetError, MissingFileError, OfflineReplayError
+from offline_replay.formats import web
 
-_WEB = ("http://", "https://")
 # Whatever the file system offers of these tells one version of a file from the next.
 _VERSION_KEYS = (
     *("size", "ETag", "etag", "md5Hash", "crc32c", "CRC", "Content-MD5", "Digest", "generation"),
     *("Last-Modified", "LastModified", "last_modified", "mtime", "modify", "updated", "created"),
 )
-_SILENT_SECONDS = 60  # a web server that sends nothing for this long has failed
+_ETAG_KEYS = _VERSION_KEYS[:3]  # enough by themselves: a date also moves when a file is only copied
+
+
+def same_stamp(first: str, second: str) -> bool:
+    """Whether two stamps are of one version of a file. Older ones go on after the ETag."""
+    short, long = sorted((first, second), key=len)
+    return short == long or (short.endswith(":") and long.startswith(short))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +33,8 @@ class Location:
     """Every failure to list or read becomes a DatasetError that names this path."""
 
     path: str
-    fs: Any = dataclasses.field(default=None, compare=False)  # None is the local disk
+    # A web.Client, a file system of fsspec's, or None for the local disk.
+    fs: Any = dataclasses.field(default=None, compare=False, repr=False)
     # What fsspec takes out of a path: the host of sftp://, or the "::a.zip" after zip://.
     host: str = ""
     outer: str = ""
@@ -37,21 +44,37 @@ class Location:
         text = os.fsdecode(path).removeprefix("file://")
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))
+        if text.startswith(web.SCHEMES):
+            client, url = web.Client.for_url(text)
+            if "?" in url:  # it may be a token, so it is not shown
+                cause, remedy = "names cannot be put after a query", "Leave out the ? and the rest"
+                raise DatasetError(url.partition("?")[0], cause, remedy)
+            return cls(url.rstrip("/"), client)
         import fsspec
 
-        first, chained, outer = (text, "", "") if text.startswith(_WEB) else text.partition("::")
+        first, chained, outer = text.partition("::")
         try:
-            fs, inner = fsspec.core.url_to_fs(text, **_options(text))
+            if first.startswith(("zip://", "tar://")) and outer.startswith(web.SCHEMES):
+                archive = web.WebFile(*web.Client.for_url(outer))
+                fs, inner = fsspec.core.url_to_fs(first, fo=archive, skip_instance_cache=True)
+            else:
+                fs, inner = fsspec.core.url_to_fs(text)
             host = urllib.parse.urlsplit(first).netloc.rpartition("@")[2]
         except Exception as error:  # each file system fails in its own way
+            cause = web.without_credentials(f"it cannot be opened ({error})")
             remedy = "Check the URL, and install the fsspec driver for its protocol"
-            raise DatasetError(text, f"it cannot be opened ({error})", remedy) from error
-        return cls(inner.rstrip("/"), fs, "" if host in inner else host, chained + outer)
+            raise DatasetError(web.without_credentials(text), cause, remedy) from None
+        outer = chained + web.without_credentials(outer)
+        return cls(inner.rstrip("/"), fs, "" if host in inner else host, outer)
 
     def __str__(self) -> str:
-        if self.is_local:
+        if self.is_local or self.is_web:
             return self.path
         return str(self.fs.unstrip_protocol(self.host + self.path)) + self.outer
+
+    @property
+    def is_web(self) -> bool:
+        return isinstance(self.fs, web.Client)
 
     @property
     def is_local(self) -> bool:
@@ -60,7 +83,7 @@ class Location:
     @property
     def name(self) -> str:
         name = (os.path if self.is_local else posixpath).basename(self.path)
-        return urllib.parse.unquote(name) if self.path.startswith(_WEB) else name
+        return urllib.parse.unquote(name) if self.is_web else name
 
     @property
     def parent(self) -> Location:
@@ -69,7 +92,7 @@ class Location:
     def __truediv__(self, name: str) -> Location:
         if self.is_local:
             return Location(os.path.join(self.path, name))
-        quoted = urllib.parse.quote(name) if self.path.startswith(_WEB) else name
+        quoted = urllib.parse.quote(name) if self.is_web else name
         return self._at(f"{self.path}/{quoted}")
 
     def identity(self) -> str:
@@ -82,27 +105,29 @@ class Location:
             if self.is_local:
                 with os.scandir(self.path) as entries:
                     return {entry.name: _is_folder(entry) for entry in entries}
+            if self.is_web:
+                return dict(self.fs.list(self.path))
             self.fs.invalidate_cache(self.path)
-            on_web = self.path.startswith(_WEB)
             found = {}
-            for entry in self.fs.ls(self.path + "/" * on_web, detail=True):
+            for entry in self.fs.ls(self.path, detail=True):
                 child = self._at(entry["name"].rstrip("/").replace("/./", "/"))
-                # A web page also links to other folders, and to itself in another order.
-                if child != self and not (on_web and (child.parent != self or "?" in child.path)):
+                if child != self:
                     found[child.name] = entry["type"] == "directory"
             return found
 
     def size(self) -> int | None:
         """None where a server does not say."""
         with self.explaining_failures():
-            size = os.path.getsize(self.path) if self.is_local else self.fs.size(self.path)
+            size = os.path.getsize(self.path) if self.is_local else self.fs.info(self.path)["size"]
         return None if size is None else int(size)
 
     def stamp(self) -> str:
-        """Text that changes when the file does."""
+        """Text that changes when the file does. Compare two with `same_stamp`."""
         with self.explaining_failures():
             if not self.is_local:
                 info = self.fs.info(self.path)
+                if info.get("ETag") or info.get("etag"):
+                    return "".join(f"{info.get(key, '')}:" for key in _ETAG_KEYS)
                 return ":".join(str(info.get(key, "")) for key in _VERSION_KEYS)
             with self.open() as file:
                 status, is_gzip = os.fstat(file.fileno()), file.read(2) == b"\x1f\x8b"
@@ -119,10 +144,15 @@ class Location:
                 if not stat.S_ISREG(os.stat(self.path).st_mode):  # a pipe would wait for ever
                     raise DatasetError(self, "it is not an ordinary file", COPY_AGAIN)
                 return open(self.path, "rb")
-            # Block size 0 streams, which also works on servers without range requests.
-            options = {"block_size": 0} if self.path.startswith(_WEB) else {}
-            stream: BinaryIO = self.fs.open(self.path, "rb", **options)
-            return stream
+            if self.is_web:
+                return cast(BinaryIO, web.WebFile(self.fs, self.path))
+            return cast(BinaryIO, self.fs.open(self.path, "rb"))
+
+    def calling_while_waiting(self, on_wait: Callable[[], object]) -> Location:
+        """This place, with a call in each pause for a web server. It may raise to give up."""
+        if not self.is_web:
+            return self
+        return Location(self.path, dataclasses.replace(self.fs, on_wait=on_wait))
 
     @contextlib.contextmanager
     def explaining_failures(self) -> Iterator[None]:
@@ -146,25 +176,15 @@ class Location:
             cause = "access was refused" + (f" (HTTP {status})" if status else "")
             return DatasetError(self, cause, "Check your permissions, or use another copy")
         if status == 404 or isinstance(root, FileNotFoundError):
-            cause = "it does not exist" + ("" if not self.path.startswith(_WEB) else " (HTTP 404)")
+            cause = "it does not exist" + (" (HTTP 404)" if status else "")
             return MissingFileError(self, cause, "Check the path, or copy it again")
         if isinstance(root, NotADirectoryError):
             return DatasetError(self, "it is not a folder", "Name a folder of replay logs")
         if self.is_local:
             return DatasetError(self, f"it cannot be read ({root})", "Check the file and the disk")
-        reason = f"HTTP {status}" if status else f"{type(root).__name__}: {root}"
-        cause = f"the connection failed ({reason.removesuffix(': ')})"
+        reason = str(root) if isinstance(root, web.WebError) else f"{type(root).__name__}: {root}"
+        cause = web.without_credentials(f"the connection failed ({reason.removesuffix(': ')})")
         return DatasetError(self, cause, "Try again, or copy the data to a local disk")
-
-
-def _options(url: str) -> dict[str, Any]:
-    if not url.startswith(_WEB):
-        return {}
-    import aiohttp
-
-    # By default any download is cut off after five minutes, and a dead one lasts that long.
-    timeout = aiohttp.ClientTimeout(None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-    return {"client_kwargs": {"timeout": timeout}}
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

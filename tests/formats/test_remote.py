@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 from offline_replay import DatasetError, DatasetWarning, open_dataset
-from offline_replay.formats import location
+from offline_replay.formats import web
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.inspection.prepacking import pack_checkpoint
 from offline_replay.inspection.verifying import verify_checkpoint
@@ -41,7 +41,9 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(web, "_PAUSES", (0,))
     handler = functools.partial(Handler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.faults, server.finished = {}, threading.Event()
@@ -143,7 +145,7 @@ def test_a_failing_server(tmp_path, server, capsys, cache_dir, fault, cause, nam
 
 
 def test_a_server_that_goes_silent(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(location, "_SILENT_SECONDS", 2)
+    monkeypatch.setattr(web, "_SILENT_SECONDS", 0.5)
     log = write_log(tmp_path)
     server.faults[log.path("action").name] = "stall"
     with pytest.raises(DatasetError, match=r"the connection failed .*Timeout"):
