@@ -1,85 +1,179 @@
 """The weights of one run, and the updates that change them. It is given its batches."""
 
-from __future__ import annotations
-
+import collections
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import traverse_util
 
-from offline_replay.agents.networks import OfflineNetwork
-from offline_replay.agents.objectives import Batch, Objective
+from offline_replay.agents.batch import Batch
+from offline_replay.agents.model import Model, Networks, Weights
+from offline_replay.agents.objective import Objective
+from offline_replay.agents.updates import Augmentation, Updates
 from offline_replay.errors import DatasetError
+from offline_replay.system.arrays import Array
 
-Weights = Any  # a tree of arrays
-_UPDATES_IN_FLIGHT = 2
+_CALLS_IN_FLIGHT = 2
+_MOST_FUSED = 64
+_MOST_FUSED_BYTES = 32 << 20
+# With larger states the cost of a call is lost in the arithmetic, and a CPU's loop is slower.
+_LARGEST_STATE_FUSED_ON_CPU = 4096  # values
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A policy whose weights no later update changes. Any thread may call it."""
+
+    model: Model
+    weights: Weights
+
+    def action_values(self, states: Any, seeds: Any = 0) -> Array:
+        """Of shape (batch, actions). A row's random numbers depend on its state and seed alone."""
+        seeds = np.broadcast_to(np.asarray(seeds).astype(np.uint32), len(states))
+        return np.asarray(self.model.action_values(self.weights, states, seeds))
+
+    def features(self, states: Any) -> Array:
+        return np.asarray(self.model.features(self.weights, states))
 
 
 class Learner:
-    """Minimises an objective. `key` seeds the weights, and whatever the objective draws."""
+    """Minimises an objective.
+
+    Args:
+        networks: What `objective.networks` gave.
+        key: Seeds the weights, and whatever the objective and `augment` draw.
+        example_states, example_batch: Only their shapes and dtypes matter. Without a batch, only
+            the networks that act are built, which is enough to load weights and play.
+        preprocess: Is applied to every batch of states before a network sees it.
+        augment: Is applied to the states of each update, before that.
+    """
 
     def __init__(
         self,
         objective: Objective,
-        network: OfflineNetwork,
+        networks: Networks,
         optimizer: optax.GradientTransformation,
         key: jax.Array,
         example_states: Any,
+        example_batch: Batch | None = None,
+        preprocess: Callable[[jax.Array], jax.Array] | None = None,
+        augment: Augmentation | None = None,
     ) -> None:
-        self.objective, self.network, self.optimizer, self._key = objective, network, optimizer, key
-        self.online = jax.jit(self._first_weights)(example_states)
-        self.optimizer_state = jax.jit(optimizer.init)(self.online)
+        self.optimizer, self._key = optimizer, key
+        self._preprocess, self._augment = preprocess, augment
+        self._example = example_batch
+        self.use(objective, networks)
+
+        def first_trees(key: jax.Array, states: jax.Array, batch: Batch | None) -> Any:
+            online, target = self.model.first_weights(jax.random.split(key)[0], states, batch)
+            return online, target, optimizer.init(online)
+
+        trees = jax.jit(first_trees)(key, example_states, example_batch)
+        self.online, self.target, self.optimizer_state = trees
         self.sync_target()
-        self._recent_losses: list[jax.Array] = []
-        self._loss_sum, self._loss_count = 0.0, 0
+        self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._counts: collections.Counter[str] = collections.Counter()
 
-    def _first_weights(self, states: jax.Array) -> Weights:
-        key, made = jax.random.split(self._key)[0], {}
-
-        def initialize(*inputs: jax.Array) -> Any:
-            output, made["weights"] = self.network.init_with_output(key, *inputs)
-            return output
-
-        self.objective.action_values(initialize, states, key)
-        return made["weights"]
+    def use(self, objective: Objective, networks: Networks) -> None:
+        """Goes on from the same weights with this objective and these networks."""
+        self.model = Model(objective, networks, self._preprocess)
+        self._updates = Updates(self.model, self._augment)
 
     def sync_target(self) -> None:
         # A copy, because each update reuses the memory of the online weights.
-        self.target = jax.tree.map(lambda x: jnp.array(np.array(x)), self.online)
+        self.target = _copy({name: self.online[name] for name in self.target})
 
     def update(self, batch: Batch, importance: Any, step: int) -> jax.Array:
         """One update. Returns each row's loss, without waiting for the device."""
-        parts = (self.objective, self.network, self.optimizer)
-        state = (self.online, self.optimizer_state, self.target)
-        self.online, self.optimizer_state, row_losses = _train_step(
-            *parts, *state, batch, importance, self._key, np.uint32(step % (1 << 32))
+        self.online, self.optimizer_state, rows, metrics = self._updates.one(
+            *self._state(), batch, importance, np.uint32(step % (1 << 32))
         )
-        self._recent_losses.append(row_losses)
-        # JAX would let us run far ahead of the device, in bursts that drain the prefetched batches.
-        if len(self._recent_losses) > _UPDATES_IN_FLIGHT:
-            self._recent_losses[-1 - _UPDATES_IN_FLIGHT].block_until_ready()
-        if len(self._recent_losses) >= 32:  # Reading a loss waits for the device, so do it rarely.
-            self._collect_losses()
-        return row_losses
+        self._record(metrics, 1)
+        losses: jax.Array = rows
+        return losses
+
+    def updates_a_call(self) -> int:
+        """How many batches `train` should be given at a time."""
+        if self._example is None:
+            return 1
+        is_large = self._example.states[0].size > _LARGEST_STATE_FUSED_ON_CPU
+        if is_large and jax.default_backend() == "cpu":
+            return 1
+        size = sum(values.nbytes for values in jax.tree.leaves(self._example))
+        return int(max(1, min(_MOST_FUSED, _MOST_FUSED_BYTES // size)))
+
+    def train(self, batches: Batch, steps: range, target_period: int) -> None:
+        """One update on each of the stacked `batches`, at these training steps.
+
+        Between two of them, the target is synced if a multiple of `target_period` lies from the
+        first up to, but not at, the second. Syncs before and after them are left to the caller.
+        """
+        if room := max(0, self.updates_a_call() - len(steps)):  # so that one shape is compiled
+            batches = jax.tree.map(
+                lambda x: np.concatenate([x, np.zeros((room, *x.shape[1:]), x.dtype)]), batches
+            )
+        numbers = (steps.start + steps.step * np.arange(len(batches.actions))).astype(np.uint32)
+        periods = (np.asarray(steps) - 1) // target_period
+        cuts = (np.flatnonzero(np.diff(periods)) + 1).tolist()
+        if cuts:
+            batches = jax.device_put(batches)
+        for first, stop in zip([0, *cuts], [*cuts, len(steps)], strict=True):
+            if first:
+                self.sync_target()
+            self.online, self.optimizer_state, metrics = self._updates.many(
+                *self._state(), batches, numbers, first, stop
+            )
+            self._record(metrics, stop - first)
+
+    def _state(self) -> tuple[Any, ...]:
+        return self.optimizer, self.online, self.optimizer_state, self.target, self._key
+
+    def _record(self, sums: Any, updates: int) -> None:
+        self._in_flight.append((sums, updates))
+        # JAX would let us run far ahead of the device, and keep every batch until its turn.
+        self._collect(leave=_CALLS_IN_FLIGHT)
+
+    def _collect(self, leave: int = 0) -> None:
+        while len(self._in_flight) > leave:
+            sums, updates = self._in_flight.popleft()
+            for name, value in sums.items():
+                self._sums[name] += float(np.asarray(value).sum(dtype=np.float64))
+                self._counts[name] += updates
 
     def take_mean_loss(self) -> float | None:
         """The mean loss since the last call."""
-        self._collect_losses()
-        total, count = self._loss_sum, self._loss_count
-        self._loss_sum, self._loss_count = 0.0, 0
-        return total / count if count else None
+        self._collect()
+        return self._take("loss") if "loss" in self._counts else None
 
-    def _collect_losses(self) -> None:
-        self._loss_sum += sum(float(np.asarray(rows).mean()) for rows in self._recent_losses)
-        self._loss_count += len(self._recent_losses)
-        self._recent_losses.clear()
+    def take_metrics(self) -> dict[str, float]:
+        """The mean of each of the objective's named metrics since the last call."""
+        self._collect()
+        return {name: self._take(name) for name in list(self._counts) if name != "loss"}
+
+    def _take(self, name: str) -> float:
+        return self._sums.pop(name) / self._counts.pop(name)
+
+    def score(self, batch: Batch, seed: int = 0) -> dict[str, float]:
+        """The means over a batch of "loss", "mean_q", "agreement" and the objective's metrics.
+
+        "mean_q" is a state's highest action value, and "agreement" is 1 where that is the
+        logged action's. Nothing is updated or augmented.
+        """
+        means = self.model.score(self.online, self.target, batch, np.uint32(seed % (1 << 32)))
+        return {name: float(value) for name, value in means.items()}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.model, _copy(self.online))
 
     def best_action(self, state: Any, seed: int) -> int:
-        return int(_best_action(self.objective, self.network, self.online, state, seed))
+        return int(Snapshot(self.model, self.online).action_values(state[None], seed).argmax())
 
     def get_arrays(self) -> dict[str, Any]:
         """All that training changes, as plain arrays with names such as "online/params/..."."""
@@ -104,47 +198,16 @@ class Learner:
         trees = jax.tree_util.tree_map_with_path(restored, self._trees())
         self.online, self.target = trees["online"], trees["target"]
         self.optimizer_state = trees["optimizer"]
+        if weights_only and self._example is None:  # `features` may need more than acting does.
+            online = {n: jnp.array(arrays[n]) for n in arrays if n.startswith("online/")}
+            self.online = traverse_util.unflatten_dict(online, sep="/")["online"]
 
     def _trees(self) -> dict[str, Any]:
         return {"online": self.online, "target": self.target, "optimizer": self.optimizer_state}
 
 
+_copy = functools.partial(jax.tree.map, lambda x: jnp.array(np.array(x)))
+
+
 def _name(path: Any) -> str:
     return str(jax.tree_util.keystr(path, simple=True, separator="/"))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
-def _train_step(
-    objective: Objective,
-    network: OfflineNetwork,
-    optimizer: optax.GradientTransformation,
-    online: Weights,
-    optimizer_state: optax.OptState,
-    target: Weights,
-    batch: Batch,
-    importance: jax.Array,
-    key: jax.Array,
-    step: jax.Array,
-) -> tuple[Weights, optax.OptState, jax.Array]:
-    """One update. Also returns each row's loss."""
-
-    def weighted_loss(weights: Weights) -> tuple[jax.Array, jax.Array]:
-        rows = objective.loss(
-            functools.partial(network.apply, weights),
-            functools.partial(network.apply, target),
-            batch,
-            jax.random.fold_in(key, step),  # so that a resumed run draws what it would have
-        )
-        return (importance * rows).mean(), rows
-
-    gradients, row_losses = jax.grad(weighted_loss, has_aux=True)(online)
-    changes, optimizer_state = optimizer.update(gradients, optimizer_state, online)
-    return optax.apply_updates(online, changes), optimizer_state, row_losses
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _best_action(
-    objective: Objective, network: OfflineNetwork, weights: Weights, state: jax.Array, seed: int
-) -> jax.Array:
-    apply = functools.partial(network.apply, weights)
-    return objective.action_values(apply, state[None], jax.random.PRNGKey(seed))[0].argmax()

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from offline_replay.errors import UsageError
+
 
 def of_action(values: jax.Array, actions: jax.Array) -> jax.Array:
     """From (batch, actions, ...), each row's entry for its action."""
@@ -13,11 +15,27 @@ def of_action(values: jax.Array, actions: jax.Array) -> jax.Array:
 
 
 def td(
-    q: jax.Array, actions: jax.Array, rewards: jax.Array, discounts: jax.Array, next_q: jax.Array
+    q: jax.Array,
+    actions: jax.Array,
+    rewards: jax.Array,
+    discounts: jax.Array,
+    next_q: jax.Array,
+    loss_type: str = "huber",
 ) -> jax.Array:
-    """Huber loss on the Q-learning error. `discounts` is 0 at a terminal."""
+    """The "huber" or "mse" loss on the Q-learning error. `discounts` is 0 at a terminal.
+
+    `q` and `next_q` have the shape (batch, actions). Each row's highest `next_q` is followed.
+    """
+    if q.ndim != 2 or next_q.ndim != 2:
+        raise UsageError(
+            f"losses.td needs values of shape (batch, actions), not {q.shape} and "
+            f"{next_q.shape}. From OfflineNetwork's output, take values[..., 0]."
+        )
+    if loss_type not in ("huber", "mse"):
+        raise UsageError(f"loss_type must be 'huber' or 'mse', not {loss_type!r}.")
     targets = jax.lax.stop_gradient(rewards + discounts * next_q.max(axis=1))
-    return optax.huber_loss(of_action(q, actions), targets)
+    loss = optax.huber_loss if loss_type == "huber" else optax.squared_error
+    return loss(of_action(q, actions), targets)
 
 
 def quantile_huber(

@@ -1,63 +1,45 @@
 """What sets one baseline apart from another: how it reads the network, and its loss."""
 
-from __future__ import annotations
-
-import abc
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
 
 import gin
 import jax
 import jax.numpy as jnp
 
 from offline_replay.agents import losses
-from offline_replay.agents.networks import Output
+from offline_replay.agents.batch import Batch as Batch
+from offline_replay.agents.objective import Network as Network
+from offline_replay.agents.objective import Objective as Objective
 
-Network = Callable[..., Output]  # with its weights bound
 _configurable = gin.configurable(module="offline_replay.training.objectives")
-
-
-class Batch(NamedTuple):
-    states: jax.Array
-    actions: jax.Array
-    rewards: jax.Array
-    discounts: jax.Array  # gamma ** horizon, or 0 at a terminal
-    next_states: jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Objective(abc.ABC):
-    @property
-    def heads(self) -> int:
-        """How many outputs the network has for each action."""
-        return 1
-
-    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
-        """The agent takes the action whose value is highest."""
-        return network(states).values.mean(axis=2)
-
-    @abc.abstractmethod
-    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
-        """One value for each row of the batch."""
 
 
 @_configurable
 @dataclasses.dataclass(frozen=True)
 class DQN(Objective):
+    loss_type = "huber"
+
     def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
         q, next_q = online(batch.states).values[..., 0], target(batch.next_states).values[..., 0]
-        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q)
+        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q, self.loss_type)
 
 
 @_configurable
 @dataclasses.dataclass(frozen=True)
 class DR3(Objective):
     coefficient: float = 0.1
+    loss_type = "huber"
 
     def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
         output, next_q = online(batch.states), target(batch.next_states).values[..., 0]
-        td = losses.td(output.values[..., 0], batch.actions, batch.rewards, batch.discounts, next_q)
+        td = losses.td(
+            output.values[..., 0],
+            batch.actions,
+            batch.rewards,
+            batch.discounts,
+            next_q,
+            self.loss_type,
+        )
         overlap = losses.feature_overlap(output.features, online(batch.next_states).features)
         return td + self.coefficient * overlap
 
@@ -66,6 +48,7 @@ class DR3(Objective):
 @dataclasses.dataclass(frozen=True)
 class REM(Objective):
     num_heads: int = 200
+    loss_type = "huber"
 
     @property
     def heads(self) -> int:
@@ -75,7 +58,7 @@ class REM(Objective):
         mixture = losses.random_mixture(key, self.num_heads)
         q = online(batch.states).values @ mixture
         next_q = target(batch.next_states).values @ mixture
-        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q)
+        return losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q, self.loss_type)
 
 
 @_configurable
@@ -149,6 +132,11 @@ class IQN(Objective):
     def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
         levels = jax.random.uniform(key, (len(states), self.num_quantile_samples))
         return network(states, levels).values.mean(axis=2)
+
+    def features(self, network: Network, states: jax.Array) -> jax.Array:
+        """The mean over evenly spaced levels."""
+        levels = (jnp.arange(self.num_quantile_samples) + 0.5) / self.num_quantile_samples
+        return network(states, jnp.tile(levels, (len(states), 1))).features.mean(axis=1)
 
     def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
         online_key, target_key = jax.random.split(key)

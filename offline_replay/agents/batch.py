@@ -1,0 +1,111 @@
+"""The transitions that an objective's loss is given."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from offline_replay.errors import UsageError
+
+# Each of Batch's further attributes, and the sampler's name for it.
+_FURTHER = {
+    "next_actions": "next_action",
+    "next_rewards": "next_reward",
+    "terminals": "terminal",
+    "indices": "indices",
+    "game_ids": "game_id",
+}
+SAMPLED_FIELDS = ("state", "action", "reward", "next_state", *_FURTHER.values())
+
+
+class _Transitions(NamedTuple):
+    states: jax.Array
+    actions: jax.Array
+    rewards: jax.Array
+    discounts: jax.Array
+    next_states: jax.Array
+
+
+class _Columns(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise UsageError(
+            f"The batch has no column {name!r}. Its extra columns are {sorted(self)}. Add one "
+            "with with_columns. Text, and integers of more than 32 bits, cannot reach JAX."
+        )
+
+
+class Batch(_Transitions):
+    """Transitions, with one row of each array for each. It unpacks into the first five.
+
+    Args:
+        states: Stacked observations, with the stack last and the data's dtype.
+        actions: The logged actions.
+        rewards: The discounted sum of the rewards within the horizon.
+        discounts: gamma ** horizon, or 0 where the transition reaches a terminal.
+        next_states: The states that the transitions arrive in.
+        extras: The data's extra columns, by name, at the first step of each transition.
+        **further: Any of `next_actions` and `next_rewards` (those logged in `next_states`),
+            `terminals`, `indices` (rows of the dataset) and `game_ids` (0 for a single game).
+            The learner gives all of them, as attributes.
+    """
+
+    extras: Mapping[str, jax.Array]
+    next_actions: jax.Array
+    next_rewards: jax.Array
+    terminals: jax.Array
+    indices: jax.Array
+    game_ids: jax.Array
+
+    def __new__(
+        cls,
+        states: Any,
+        actions: Any,
+        rewards: Any,
+        discounts: Any,
+        next_states: Any,
+        extras: Mapping[str, Any] | None = None,
+        **further: Any,
+    ) -> "Batch":
+        if unknown := further.keys() - _FURTHER.keys():
+            raise UsageError(f"A Batch has no field {min(unknown)!r}. Put it in extras.")
+        batch = super().__new__(cls, states, actions, rewards, discounts, next_states)
+        vars(batch).update(further, extras=_Columns(extras or {}))
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        fields = ", ".join([*self._fields, *vars(self)])
+        raise AttributeError(f"The batch has no {name!r}. It has {fields}.")
+
+    def _replace(self, **changes: Any) -> "Batch":  # type: ignore[override]
+        return Batch(**self._asdict() | vars(self) | changes)
+
+
+def _flatten(batch: Batch) -> tuple[tuple[Any, ...], None]:
+    return (tuple(batch), vars(batch) | {"extras": dict(batch.extras)}), None
+
+
+jax.tree_util.register_pytree_node(Batch, _flatten, lambda _, parts: Batch(*parts[0], **parts[1]))
+
+
+def as_batch(fields: Mapping[str, Any], discount: float) -> Batch:
+    """From the sampler's arrays, of one batch or of several. `discount` is gamma ** horizon."""
+    terminals = fields["terminal"].astype(bool)
+    fields = {"game_id": np.zeros(terminals.shape, np.int32), **fields, "terminal": terminals}
+    held = {name: values for name, values in fields.items() if _jax_holds(values)}
+    return Batch(
+        fields["state"],
+        fields["action"],
+        fields["reward"],
+        np.where(terminals, np.float32(0), np.float32(discount)),
+        fields["next_state"],
+        {name: values for name, values in held.items() if name not in SAMPLED_FIELDS},
+        **{ours: held[name] for ours, name in _FURTHER.items() if name in held},
+    )
+
+
+def _jax_holds(values: Any) -> bool:
+    """JAX would cut 64-bit integers to 32 bits, and say nothing."""
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        return bool((values.astype(jax.dtypes.canonicalize_dtype(values.dtype)) == values).all())
+    return values.dtype.kind in "biuf"

@@ -1,0 +1,102 @@
+"""The base class of every algorithm, and the networks as its methods see them."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+
+from offline_replay.agents.batch import Batch
+from offline_replay.agents.networks import OfflineNetwork
+from offline_replay.errors import UsageError
+
+Loss = jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]
+
+
+class Network:
+    """An objective's networks with their weights bound, as its methods are given them.
+
+    `network(states)` applies the only network, or the first of several. `network.critic(states)`
+    applies the one named "critic". Further arguments go to the Flax module's `apply`.
+
+    Args:
+        applies: Each network's function, by name.
+    """
+
+    def __init__(self, applies: Mapping[str, Callable[..., Any]]) -> None:
+        self._applies = applies
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return next(iter(self._applies.values()))(*inputs, **options)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        if name not in self._applies:
+            names = [name for name in self._applies if name]
+            raise UsageError(
+                f"There is no network named {name!r}. The objective's networks() names {names}."
+            )
+        return self._applies[name]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(abc.ABC):
+    """An offline algorithm: its networks, its loss, and how it acts. Only `loss` is required.
+
+    Decorate a subclass with `@gin.configurable`, and bind `OfflineAgent.objective = @Yours()`.
+    Its methods are compiled by JAX once in a run, so they cannot keep state.
+    """
+
+    @property
+    def heads(self) -> int:
+        """How many outputs the default network has for each action."""
+        return 1
+
+    def networks(self, num_actions: int) -> nn.Module | Mapping[str, nn.Module]:
+        """A Flax module for a task with `num_actions` actions, or several in a dict by name.
+
+        A module takes a batch of whatever the other methods call it with. One optimizer trains
+        them all. Of several, those that `loss` calls through `target` get a target copy.
+        """
+        return OfflineNetwork(num_actions, self.heads)
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        """An array of shape (batch, actions). The agent takes the action whose value is highest.
+
+        Args:
+            network: The online networks. The default is the first one's mean over its heads.
+            states: A batch of states.
+            key: A JAX key, for a policy that draws random numbers.
+        """
+        output = network(states)
+        values: jax.Array = getattr(output, "values", output)
+        return values.mean(axis=2) if getattr(values, "ndim", None) == 3 else values
+
+    def features(self, network: Network, states: jax.Array) -> jax.Array:
+        """What a loaded policy's `features` gives for `states`: `network`'s last hidden layer."""
+        features: jax.Array | None = getattr(network(states), "features", None)
+        if features is None:
+            raise UsageError(
+                f"The network of {type(self).__name__} returns no features. "
+                "Define the objective's features(self, network, states)."
+            )
+        return features
+
+    @abc.abstractmethod
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> Loss:
+        """One loss for each row of the batch, or a pair of those and a dict of named metrics.
+
+        The learner minimises the mean of the rows, and logs the mean of each metric.
+
+        Args:
+            online: The networks that are being trained.
+            target: Their copies from the last target sync. No gradient changes them.
+            batch: The transitions.
+            key: A JAX key that depends only on the run's seed and the training step.
+        """

@@ -1,0 +1,95 @@
+"""What the baselines make of the parameters that they inherit from Dopamine's JaxDQNAgent."""
+
+import copy
+import inspect
+import math
+import numbers
+from typing import Any
+
+import gin
+import jax
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.agents.objective import Objective
+from offline_replay.errors import UsageError, require_positive, warn
+
+compat.repair()
+
+from dopamine.jax.agents.dqn import dqn_agent  # noqa: E402
+
+_DEFAULTS = {n: p.default for n, p in inspect.signature(dqn_agent.JaxDQNAgent).parameters.items()}
+# The baselines never explore, and the runner does their logging, resuming and evaluating.
+WITHOUT_EFFECT = (
+    *("min_replay_history", "epsilon_fn", "epsilon_train", "epsilon_decay_period", "eval_mode"),
+    *("summary_writing_frequency", "collector_allowlist", "allow_partial_reload"),
+)
+_OPTIMIZERS = ("adam", "rmsprop", "sgd")
+
+
+def bound_settings() -> dict[str, Any]:
+    bound: dict[str, Any] = gin.get_bindings(dqn_agent.JaxDQNAgent)
+    if "network" in bound:
+        raise UsageError(
+            "The baselines do not use JaxDQNAgent.network. Bind OfflineNetwork's parameters, "
+            "define your objective's networks(), or train your network with stock/jax_dqn.gin."
+        )
+    settings = _DEFAULTS | bound
+    require_positive(**{name: settings[name] for name in ("update_period", "target_update_period")})
+    epsilon, optimizer = settings["epsilon_eval"], settings["optimizer"]
+    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) <= 1:
+        raise UsageError(f"JaxDQNAgent.epsilon_eval must be from 0 to 1, not {epsilon!r}.")
+    if optimizer not in _OPTIMIZERS:
+        raise UsageError(f"JaxDQNAgent.optimizer must be one of {_OPTIMIZERS}, not {optimizer!r}.")
+    if gin.get_bindings(dqn_agent.create_optimizer).get("name", optimizer) != optimizer:
+        raise UsageError("create_optimizer.name has no effect. Bind JaxDQNAgent.optimizer.")
+    if settings["preprocess_fn"] is not None and not callable(settings["preprocess_fn"]):
+        raise UsageError("JaxDQNAgent.preprocess_fn needs a function, as in @yours, with no ().")
+    if not isinstance(settings["observation_shape"], tuple):
+        raise UsageError("JaxDQNAgent.observation_shape needs a tuple, as in (84, 84).")
+    # A saved config.gin may spell out the defaults, and those ask for nothing.
+    if idle := [name for name in WITHOUT_EFFECT if settings[name] != _DEFAULTS[name]]:
+        names = ", ".join(f"JaxDQNAgent.{name}" for name in idle)
+        warn(f"These bindings have no effect on the baselines: {names}.")
+    return bound
+
+
+def unrecorded_defaults(bound: dict[str, Any]) -> dict[str, Any]:
+    """Gin leaves an argument that is passed out of config.gin, where these would mislead."""
+    names = (*WITHOUT_EFFECT, "observation_shape", "loss_type")
+    return {name: _DEFAULTS[name] for name in names if name not in bound}
+
+
+def with_loss_type(objective: Objective, loss_type: Any) -> Objective:
+    """An objective obeys it if the class that defines its loss also declares `loss_type`."""
+    if loss_type is None:
+        return objective
+    if loss_type not in ("huber", "mse"):
+        raise UsageError(f"JaxDQNAgent.loss_type must be 'huber' or 'mse', not {loss_type!r}.")
+    author = next(kind for kind in type(objective).__mro__ if "loss" in vars(kind))
+    if "loss_type" in vars(author):
+        objective = copy.copy(objective)
+        object.__setattr__(objective, "loss_type", loss_type)  # It may be frozen.
+    elif loss_type == "huber":
+        warn(f"JaxDQNAgent.loss_type has no effect on {type(objective).__name__}.")
+    else:
+        raise UsageError(
+            f"{type(objective).__name__} has a loss of its own, so it cannot obey "
+            "JaxDQNAgent.loss_type = 'mse'. Remove the binding."
+        )
+    return objective
+
+
+def require_observations(bound: dict[str, Any], shape: tuple[int, ...], dtype: Any) -> None:
+    """The data decides both, so a binding can only agree."""
+    asked = bound.get("observation_shape", shape)
+    if asked != _DEFAULTS["observation_shape"] and math.prod(asked) != math.prod(shape):
+        raise UsageError(
+            f"JaxDQNAgent.observation_shape is {asked}, but the data has {shape}. "
+            "Remove the binding, and the baselines follow the data."
+        )
+    asked, has = map(jax.dtypes.canonicalize_dtype, (bound.get("observation_dtype", dtype), dtype))
+    if asked != has:
+        raise UsageError(
+            f"JaxDQNAgent.observation_dtype is {asked}, but the data has {has}. Remove the "
+            "binding, or cast the data with FixedReplayBuffer.observation_dtype."
+        )
