@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offline_replay.convert.imports import writing_suffix
 from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.writing.writer import ReplayWriter, add_record
@@ -78,26 +80,29 @@ class SuffixSet:
     """The suffixes that an import has open. An error drops them, so a visible one is whole."""
 
     def __init__(
-        self, source: Path, folder: Path, stack_size: int | None, **writer_options: Any
+        self,
+        source: Path,
+        folder: Path,
+        stack_size: int | None,
+        format: str = "dopamine",
+        **writer_options: Any,
     ) -> None:
         self.finished: dict[int, dict[str, Any]] = {}
         self._source = source
         self._folder = folder
         self._stack_size = stack_size
         self._options = writer_options
-        self._open: dict[int, ReplayWriter] = {}
+        self._format = format
+        self._open: dict[int, tuple[ReplayWriter, contextlib.ExitStack]] = {}
 
     def add(self, suffix: int, episode: EpisodeRecord, **settings: Any) -> None:
         if suffix not in self._open:
-            self._open[suffix] = ReplayWriter(
-                self._folder,
-                stack_size=self._stack(episode),
-                rows_per_suffix=None,
-                first_suffix=suffix,
-                **self._options,
-            )
-            self._open[suffix].settings.update(steps=0, episodes=0)
-        writer = self._open[suffix]
+            options = {"stack_size": self._stack(episode), "dtypes": _exact_dtypes(episode)}
+            writing = writing_suffix(self._folder, suffix, self._format, **options | self._options)
+            block = contextlib.ExitStack()
+            self._open[suffix] = block.enter_context(writing), block
+            self._open[suffix][0].settings.update(steps=0, episodes=0)
+        writer, _ = self._open[suffix]
         try:
             add_record(writer, episode)
         except UsageError as error:
@@ -128,17 +133,24 @@ class SuffixSet:
 
     def finish(self) -> None:
         for suffix in sorted(self._open):
-            self._open[suffix].close()
-            self.finished[suffix] = self._open.pop(suffix).settings
+            writer, block = self._open.pop(suffix)
+            block.close()
+            self.finished[suffix] = writer.settings
 
     def __enter__(self) -> SuffixSet:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for writer in self._open.values():
+        for writer, block in self._open.values():
             writer.discard()
+            block.close()
 
     def _stack(self, episode: EpisodeRecord) -> int:
         observations = episode.columns["observation"]
         are_frames = observations.ndim == 3 and observations.dtype == np.uint8
         return (4 if are_frames else 1) if self._stack_size is None else self._stack_size
+
+
+def _exact_dtypes(episode: EpisodeRecord) -> dict[str, Any]:
+    """The source's own dtype for rewards, where the writer's float32 could round them."""
+    return {"reward": np.promote_types(episode.rewards.dtype, np.float32)}

@@ -3,17 +3,32 @@
 import collections
 import contextlib
 import dataclasses
+import hashlib
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from offline_replay.errors import DatasetError, warn
+from offline_replay.errors import DatasetError, UsageError, explaining, warn
+from offline_replay.formats.discovery import checkpoints_in, read_metadata
+from offline_replay.formats.layouts import dopamine
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.location import Location
+from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing import publishing
+from offline_replay.formats.writing.options import check_options as check_options
+from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.system.all_cores import OnProgress
+from offline_replay.system.progress import progress_bar
 
+FORMATS = ("dopamine", "packed")
 USE_ANOTHER_FOLDER = "Import into another folder, or remove this one first"
+_STAGING = ".staging-"
+_READ_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +50,39 @@ class ImportReport:
         )
 
 
-def logs_folder(out_dir: str | os.PathLike[str], source: str | os.PathLike[str]) -> Path:
-    """OUT_DIR/replay_logs, which has to lie outside the data being read."""
-    folder = publishing.logs_folder(out_dir)
-    publishing.require_outside(folder, [Path(source).expanduser()])
+def logs_folder(
+    out_dir: str | os.PathLike[str], source: str | os.PathLike[str] | None, format: str = "dopamine"
+) -> Path:
+    """OUT_DIR/replay_logs, or OUT_DIR for packed files. It has to lie outside the data read."""
+    if format not in FORMATS:
+        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    run, logs = publishing.local_folder(out_dir), publishing.logs_folder(out_dir)
+    folder = run if format == "packed" else logs
+    if source is not None:
+        publishing.require_outside(folder, [publishing.as_path("source", source)])
+    holds_others = publishing.finished_suffixes if format == "packed" else _other_than_logs
+    for place in (run, logs):  # Readers would see only one of the two formats.
+        if holds_others(place):
+            cause = f"it holds data in another format than {format}"
+            raise DatasetError(place, cause, USE_ANOTHER_FOLDER)
     return folder
+
+
+def digest_of(files: Iterable[Path]) -> str:
+    """Changes with any byte of the files, and not with their names, dates or place."""
+    files, digest = list(files), hashlib.sha256()
+    total = sum(path.stat().st_size for path in files if path.exists())
+    with progress_bar("Identifying the source", total, "B") as bar:
+        for path in files:
+            with (
+                explaining(path, "it cannot be read", "Copy it again", OSError),
+                path.open("rb") as file,
+            ):
+                while block := file.read(_READ_BYTES):
+                    digest.update(block)
+                    bar.update(len(block))
+                digest.update(file.tell().to_bytes(8, "little"))
+    return digest.hexdigest()[:32]
 
 
 @contextlib.contextmanager
@@ -50,7 +93,39 @@ def earlier_work(
     _settings_of_same_import(folder, source, recipe)  # Leave no lock in someone else's folder.
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".import.lock"):
+        publishing.clear_unfinished(folder)
+        for staging in list(folder.glob(f"{_STAGING}*")):
+            shutil.rmtree(staging, ignore_errors=True)
         yield _settings_of_same_import(folder, source, recipe)
+
+
+@contextlib.contextmanager
+def writing_suffix(
+    folder: Path, suffix: int, format: str, on_progress: OnProgress | None = None, **options: Any
+) -> Iterator[ReplayWriter]:
+    """A writer for one suffix, which appears only if the block ends well.
+
+    Threads and processes can each write one in the same folder. `on_progress` follows the packing.
+    """
+    with contextlib.ExitStack() as cleanup:
+        logs = folder
+        if format == "packed":
+            folder.mkdir(parents=True, exist_ok=True)
+            logs = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", _STAGING, folder)))
+        writer = ReplayWriter(logs, rows_per_suffix=None, first_suffix=suffix, **options)
+        cleanup.callback(writer.discard)
+        yield writer
+        writer.close()
+        if format == "packed":
+            from offline_replay.dataset.standalone import pack_standalone
+
+            for files in checkpoints_in(Location.parse(logs), os.listdir(logs)):
+                # A kill leaves its partial file where the next import clears it.
+                packed = pack_standalone(files, logs / "new", on_progress or (lambda _: None))
+                if (folder / packed.name).exists():
+                    cause = f"it already holds suffix {suffix}, and a suffix is never overwritten"
+                    raise DatasetError(folder, cause, USE_ANOTHER_FOLDER)
+                packed.rename(folder / packed.name)
 
 
 def report(
@@ -76,17 +151,39 @@ def report(
     )
 
 
+def _other_than_logs(folder: Path) -> list[CheckpointFiles]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return checkpoints_in(
+        Location.parse(folder), [n for n in names if not dopamine.LAYOUT.match(n)]
+    )
+
+
 def _settings_of_same_import(
     folder: Path, source: str, recipe: Mapping[str, Any]
 ) -> dict[int, dict[str, Any]]:
-    found = {}
-    for suffix in sorted(publishing.finished_suffixes(folder)):
-        settings = publishing.settings_of(folder, suffix)
-        if settings.get("source") != source or "recipe" not in settings:
+    found = {n: publishing.settings_of(folder, n) for n in publishing.finished_suffixes(folder)}
+    for files in _other_than_logs(folder):
+        found[files.suffix] = (read_metadata(files) or Metadata()).settings
+    found = dict(sorted(found.items()))
+    for suffix, settings in found.items():
+        old = settings.get("recipe")
+        if settings.get("source") != source or not isinstance(old, dict):
             raise DatasetError(folder, f"its suffix {suffix} is other data", USE_ANOTHER_FOLDER)
-        old = settings["recipe"]
+        if "content" in recipe and "content" not in old:
+            raise imported_without_digest(folder, suffix)
         if changed := [name for name in recipe if old.get(name) != recipe[name]]:
-            cause = f"its suffix {suffix} was imported with another {' and '.join(changed)}"
-            raise DatasetError(folder, cause, USE_ANOTHER_FOLDER)
-        found[suffix] = settings
+            how = f"with another {' and '.join(changed)}"
+            how = "from other content" if "content" in changed else how
+            raise DatasetError(
+                folder, f"its suffix {suffix} was imported {how}", USE_ANOTHER_FOLDER
+            )
     return found
+
+
+def imported_without_digest(folder: Path, suffix: int) -> DatasetError:
+    return DatasetError(
+        folder,
+        f"an earlier release imported its suffix {suffix}, and kept nothing that tells whether "
+        "the source is still the same",
+        "Its data can be opened as it is. To import again, name another folder or remove this one",
+    )

@@ -11,7 +11,7 @@ import numpy as np
 
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.writing.column_spool import ColumnSpool
+from offline_replay.formats.writing.column_spool import ColumnSpool, Piece
 from offline_replay.formats.writing.publishing import holding, write_file
 from offline_replay.formats.writing.suffix_files import EpisodeMarks
 from offline_replay.system.arrays import Array
@@ -21,10 +21,12 @@ _STEPS_AT_A_TIME = 512
 
 def even_cuts(lengths: Sequence[int], count: int) -> list[int]:
     """The first episode of each shard, and then the number of episodes. No shard is empty."""
-    edges = np.concatenate([[0], np.cumsum(lengths)])
+    edges = np.concatenate([[0.0], np.cumsum(lengths)])
     cuts = [0]
     for shard in range(1, count):
-        nearest = int(np.abs(edges - edges[-1] * shard / count).argmin())
+        ideal = edges[-1] * shard / count
+        after = int(np.searchsorted(edges, ideal))
+        nearest = after - int(ideal - edges[after - 1] <= edges[after] - ideal)
         cuts.append(min(max(nearest, cuts[-1] + 1), len(lengths) - (count - shard)))
     return [*cuts, len(lengths)]
 
@@ -35,15 +37,14 @@ def write_shard(
     small: dict[str, list[Array]] = defaultdict(list)
     marks, timeouts = EpisodeMarks(), []
     with contextlib.ExitStack() as cleanup:
-        frames = None
+        frames, piece = None, Piece()
         for episode in episodes:
             for start in range(0, len(episode), _STEPS_AT_A_TIME):
                 rows = episode.frames(start, start + _STEPS_AT_A_TIME)
                 if frames is None:
                     frames = ColumnSpool(folder, rows.shape[1:], rows.dtype)
                     cleanup.callback(frames.close)
-                frames.extend(rows)
-                frames.keep()
+                piece = frames.extended(piece, rows)
             terminals = np.zeros(len(episode), np.uint8)
             terminals[-1] = episode.terminated
             return_dtype = np.promote_types(episode.rewards.dtype, np.float32)
@@ -55,7 +56,8 @@ def write_shard(
             if episode.has_end and not episode.terminated:
                 timeouts.append(marks.rows - 1)
         if frames is not None:
-            write_file(folder / f"obs-{number}.npy.gz", frames.write_gzip)
+            write = functools.partial(frames.write_gzip, piece, 0)
+            write_file(folder / f"obs-{number}.npy.gz", write)
     for name, parts in small.items():
         save = functools.partial(np.save, arr=np.concatenate(parts))
         write_file(folder / f"{name}-{number}.npy", save)

@@ -1,32 +1,47 @@
 """Makes written files appear whole or not at all."""
 
-import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import filelock
 
 from offline_replay.errors import DatasetError, UsageError
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.formats.metadata import parse_metadata
 from offline_replay.system.atomic import atomically
 
 _OF_A_SUFFIX = re.compile(r".*_ckpt\.(\d+)(?:\.gz|\.json|\.npy)?")
+_TELLTALES = [
+    "metadata_ckpt.{}.json",
+    *(
+        f"{stem}_ckpt.{{}}{ending}"
+        for stem in ("add_count", *(f"$store$_{name}" for name in CORE_COLUMNS))
+        for ending in (".gz", "", ".npy")
+    ),
+]
 _MARKER = ".unfinished_ckpt."
 _PART = ".part-"
 
 FileWriter = Callable[[IO[bytes]], object]
 
 
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise UsageError(f"{name} must be a path, not {value!r:.80}.")
+    return Path(value).expanduser()
+
+
 def local_folder(folder: str | os.PathLike[str]) -> Path:
     """The absolute path of a folder to write in."""
+    path = as_path("The folder to write in", folder).absolute()
     if "://" in str(folder):
         raise UsageError(f"{folder} is a URL. Write to a local folder, then copy it there.")
-    path = Path(folder).expanduser().absolute()
-    if path.exists() and not path.is_dir():
-        raise DatasetError(path, "it is a file, not a folder", "Name a folder to write in")
+    nearest = next(part for part in (path, *path.parents) if part.exists())
+    if not nearest.is_dir():
+        raise DatasetError(nearest, "it is a file, not a folder", "Name a folder to write in")
     return path
 
 
@@ -50,13 +65,20 @@ def settings_of(folder: Path, suffix: int) -> dict[str, Any]:
 
 
 def finished_suffixes(folder: Path) -> set[int]:
-    names = os.listdir(folder) if folder.is_dir() else []
+    """The suffixes of Dopamine's layout, without any that a writer has only begun."""
+    names = set(os.listdir(folder) if folder.is_dir() else ())
     found = {int(match[1]) for name in names if (match := _OF_A_SUFFIX.fullmatch(name))}
     return {suffix for suffix in found if f"{_MARKER}{suffix}" not in names}
 
 
-def require_free(folder: Path, suffix: int) -> None:
-    if suffix in finished_suffixes(folder):
+def holds_suffix(folder: Path, suffix: int, more_names: Iterable[str] = ()) -> bool:
+    """Looks for names, since listing the folder for each suffix would take quadratic time."""
+    paths = [os.path.join(folder, name.format(suffix)) for name in (*_TELLTALES, *more_names)]
+    return any(map(os.path.lexists, paths)) and not (folder / f"{_MARKER}{suffix}").exists()
+
+
+def require_free(folder: Path, suffix: int, more_names: Iterable[str] = ()) -> None:
+    if holds_suffix(folder, suffix, more_names):
         raise DatasetError(
             folder,
             f"it already holds suffix {suffix}, and a suffix is never overwritten",
@@ -64,27 +86,69 @@ def require_free(folder: Path, suffix: int) -> None:
         )
 
 
-def publish_suffix(folder: Path, suffix: int | None, files: Mapping[str, FileWriter]) -> int:
-    """Writes `files`, whose names hold {} for the suffix, in order. None takes the next suffix."""
-    with _alone_in(folder):
-        if suffix is None:
-            suffix = max(finished_suffixes(folder), default=-1) + 1
-        require_free(folder, suffix)
-        marker = folder / f"{_MARKER}{suffix}"
-        marker.touch()
+class Publisher:
+    """Adds suffixes to a folder, from `first_suffix` on or else after the folder's last."""
+
+    def __init__(self, folder: Path, first_suffix: int | None) -> None:
+        self.published: list[int] = []
+        self._folder = folder
+        self._first_suffix = first_suffix
+        # Re-entrant, so a second try cannot wait for a first that Ctrl-C cut short.
+        self._lock = _lock_of(folder)
+
+    def publish(self, files: Mapping[str, FileWriter]) -> None:
+        """Writes `files`, whose names hold {} for the suffix, in order.
+
+        However this ends, the suffix is visible exactly if it was added to `published`.
+        """
         try:
+            self._lock.acquire()
+            self._write(self._next_suffix(files), files)
+        finally:
+            self.unlock()
+
+    def unlock(self) -> None:
+        self._lock.release(force=True)
+
+    def _next_suffix(self, names: Iterable[str]) -> int:
+        if self._first_suffix is not None:
+            suffix = self._first_suffix + len(self.published)
+            require_free(self._folder, suffix, names)
+            return suffix
+        if not self.published:
+            _remove_unfinished(self._folder)
+        suffix = max(self.published[-1:] or finished_suffixes(self._folder), default=-1) + 1
+        while holds_suffix(self._folder, suffix, names):  # another writer's
+            suffix += 1
+        return suffix
+
+    def _write(self, suffix: int, files: Mapping[str, FileWriter]) -> None:
+        marker = self._folder / f"{_MARKER}{suffix}"
+        if marker.exists():
+            _remove_unfinished(self._folder)
+        try:
+            marker.touch()
             for name, write in files.items():
-                write_file(folder / name.format(suffix), write)
+                write_file(self._folder / name.format(suffix), write)
+            self.published.append(suffix)
+            marker.unlink()
         except BaseException:
-            _remove_unfinished(folder)
+            if suffix in self.published[-1:]:
+                marker.unlink(missing_ok=True)
+            _remove_unfinished(self._folder)
             raise
-        marker.unlink()
-    return suffix
+
+
+def clear_unfinished(folder: Path) -> None:
+    """Removes what killed writers left."""
+    if any(folder.glob(f"{_MARKER}*")):
+        with _lock_of(folder):
+            _remove_unfinished(folder)
 
 
 def withdraw_suffix(folder: Path, suffix: int) -> None:
     """Removes a suffix that we wrote, hiding it from readers first."""
-    with _alone_in(folder):
+    with _lock_of(folder):
         (folder / f"{_MARKER}{suffix}").touch()
         _remove_unfinished(folder)
 
@@ -98,17 +162,15 @@ def write_file(path: Path, write: FileWriter) -> None:
         write(file)
 
 
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    with filelock.FileLock(folder / ".writer.lock"):
-        _remove_unfinished(folder)  # Under the lock, a marker can only be a dead writer's.
-        yield
+def _lock_of(folder: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / ".writer.lock", thread_local=False)
 
 
 def _remove_unfinished(folder: Path) -> None:
+    """Needs the lock, under which a marker can only be a dead writer's."""
     for marker in list(folder.glob(f"{_MARKER}*")):
         for path in list(folder.iterdir()):
             match = _OF_A_SUFFIX.fullmatch(path.name)
             if match and path != marker and marker.name == f"{_MARKER}{match[1]}":
-                path.unlink()
+                path.unlink(missing_ok=True)
         marker.unlink()

@@ -1,7 +1,8 @@
 """Settles each column's shape and dtype from the first step, and holds later steps to them."""
 
 import re
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from offline_replay.errors import UsageError
 LARGEST_REWARD = float(np.finfo(np.float32).max)
 _NUMBER_KINDS = "biuf"
 _WHOLE = (int, np.integer)
-_REAL = (float, np.floating, int, np.integer)
+_REAL = (float, np.floating)
 
 
 def as_numbers(name: str, value: object) -> NDArray[Any]:
@@ -27,38 +28,90 @@ def as_numbers(name: str, value: object) -> NDArray[Any]:
         )
     if name == "reward" and not (np.abs(array.astype(np.float64)) <= LARGEST_REWARD).all():
         raise UsageError(f"Rewards must be finite, unlike {array}.")
+    if isinstance(value, list | tuple) and array.dtype.kind == "f":
+        wide = np.abs(array.astype(np.float64)) >= 2**53
+        if wide.any() and (np.array(value, object)[wide] != array.astype(object)[wide]).any():
+            raise UsageError(f"{name} mixes numbers that no one dtype holds exactly.")
     return array
 
 
-def column_dtype(name: str, first: NDArray[Any], chosen: DTypeLike | None) -> np.dtype[Any]:
-    """Dopamine's dtype where it has one, and otherwise that of the first value."""
-    if not re.fullmatch(r"[A-Za-z0-9_]+", name):
-        raise UsageError(f"A column's name holds letters, digits and _ only, unlike {name!r}.")
-    if chosen is not None:
-        return np.dtype(chosen)
-    if name == "reward":
-        return np.dtype(np.float32)
-    if name == "terminal":
-        return np.dtype(np.uint8)
-    if name == "action" and first.dtype.kind != "f":
-        return np.dtype(np.int32)
-    return first.dtype
+def as_flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
+    array = np.asarray(False if value is None else value)
+    if array.dtype.kind not in _NUMBER_KINDS or array.size != 1 or np.isnan(array):
+        raise UsageError(f"{name} must be True or False, not {value!r:.80}.")
+    return bool(array)
+
+
+def episode_columns(
+    observations: Any, actions: Any, rewards: Any, terminated: bool, extras: object
+) -> dict[str, Any]:
+    """An episode's columns by name, all of one length, and still unread."""
+    if not isinstance(extras, Mapping | None):
+        raise UsageError(f"extras must be a dict of columns by name, not {type(extras).__name__}.")
+    core = {"observation": observations, "action": actions, "reward": rewards}
+    if clash := {*core, "terminal"} & {*(extras or {})}:
+        raise UsageError(f"An extra column cannot be named {clash.pop()!r}.")
+    lengths = {}
+    for name, values in {**core, **(extras or {})}.items():
+        sliceable = hasattr(values, "__getitem__") and not isinstance(values, Mapping | deque)
+        if not (sliceable and isinstance(values, Sized) and getattr(values, "shape", True)):
+            kind = type(values).__name__
+            raise UsageError(f"{name} must be an array or a list of steps, not {kind}.")
+        lengths[name] = len(values)
+    if set(lengths.values()) != {len(actions)} or not len(actions):
+        raise UsageError(f"An episode's columns need one length of 1 or more, not {lengths}.")
+    terminals = np.zeros(len(actions), np.uint8)
+    terminals[-1] = terminated
+    return {**core, "terminal": terminals, **(extras or {})}
+
+
+def chosen_dtypes(dtypes: Mapping[str, DTypeLike] | None) -> dict[str, np.dtype[Any]]:
+    try:
+        chosen = {name: np.dtype(d) for name, d in dict(dtypes or {}).items() if d is not None}
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise UsageError(f"dtypes must give a dtype for each column's name ({error}).") from None
+    for name, dtype in chosen.items():
+        if dtype.kind not in _NUMBER_KINDS:
+            raise UsageError(f"A column holds numbers or bools, so {name} cannot be {dtype}.")
+    return chosen
+
+
+def column_dtypes(
+    first: Mapping[str, NDArray[Any]], chosen: Mapping[str, np.dtype[Any]]
+) -> dict[str, np.dtype[Any]]:
+    """The chosen dtype, or Dopamine's where it has one, or else that of the first value."""
+    for name in first:
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_]{1,200}", name)):
+            raise UsageError(f"A column's name holds letters, digits and _ only, unlike {name!r}.")
+    if unknown := [name for name in chosen if name not in first]:
+        raise UsageError(f"dtypes names {unknown[0]!r}, and the columns are {sorted(first)}.")
+    usual = {"reward": np.dtype(np.float32), "terminal": np.dtype(np.uint8)}
+    if first["action"].dtype.kind != "f":
+        usual["action"] = np.dtype(np.int32)
+    return {name: array.dtype for name, array in first.items()} | usual | dict(chosen)
 
 
 def require_fit(
     name: str, values: NDArray[Any], shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> None:
-    """Refuses values of another shape, or that `dtype` would change by more than rounding."""
+    """Refuses another shape, and any change of value but the rounding of a float to a float."""
     if values.shape != shape:
         raise UsageError(f"{name} has shape {values.shape}, where {shape} is expected.")
-    if dtype.kind == "f" or values.dtype == dtype:
+    if values.dtype == dtype:
         return
-    with np.errstate(invalid="ignore"):
-        exact = np.array_equal(values.astype(dtype), values)
-    if not exact:
+    with np.errstate(all="ignore"):
+        stored = values.astype(dtype)
+        if values.dtype.kind == dtype.kind == "f":
+            fits = np.isinf(stored) == np.isinf(values)
+        else:  # Comparing an integer with a float rounds it, so the way back must agree too.
+            fits = (stored == values) & (stored.astype(values.dtype) == values)
+    if not fits.all():
+        wider = "float64" if values.dtype.kind == "f" else values.dtype
         raise UsageError(
-            f"{name} has a {values.dtype} value that its column's {dtype} cannot hold. "
-            f"Choose a wider type, as in dtypes={{{name!r}: 'float32'}}."
+            f"{name} has the value {values[~fits].flat[0]}, which its column's {dtype} cannot "
+            f"hold. Choose a wider type, as in dtypes={{{name!r}: '{wider}'}}."
         )
 
 
@@ -73,5 +126,11 @@ def quick_test(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Calla
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         return lambda v: isinstance(v, _WHOLE) and low <= int(v) <= high
     if not shape and dtype.kind == "f":
-        return lambda v: isinstance(v, _REAL) and abs(float(v)) <= LARGEST_REWARD
+        largest = min(float(np.finfo(dtype).max), LARGEST_REWARD)
+        exact = min(2 ** (np.finfo(dtype).nmant + 1), 2**53)
+        return lambda v: (
+            abs(float(v)) <= largest
+            if isinstance(v, _REAL)
+            else isinstance(v, _WHOLE) and abs(int(v)) <= exact
+        )
     return lambda v: False

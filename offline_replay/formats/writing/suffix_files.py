@@ -5,14 +5,13 @@ import functools
 import gzip
 import io
 import pickle
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offline_replay.formats.metadata import Metadata
-from offline_replay.formats.writing.column_spool import ColumnSpool
+from offline_replay.formats.writing.draft import Draft
 from offline_replay.formats.writing.publishing import FileWriter, holding
 
 
@@ -39,15 +38,16 @@ class EpisodeMarks:
         )
 
 
-def suffix_files(
-    columns: Mapping[str, ColumnSpool], marks: EpisodeMarks, metadata: Metadata, stack_size: int
-) -> dict[str, FileWriter]:
-    """How to write each file, by its name with {} for the suffix."""
+def suffix_files(draft: Draft, metadata: Metadata) -> dict[str, FileWriter]:
+    """How to write each file of the ended episodes, by its name with {} for the suffix."""
+    marks, stack_size = EpisodeMarks(), draft.padding + 1
+    for episode in draft.ended_episodes():
+        marks.add(draft.padding + episode.steps, episode.steps, episode.has_start, episode.has_end)
     # With a stack of spare rows the file reads as a buffer that has not wrapped, and
     # invalid_range is the same whatever larger capacity Dopamine loads it into.
     files: dict[str, FileWriter] = {
-        f"$store$_{name}_ckpt.{{}}.gz": functools.partial(column.write_gzip, spare_rows=stack_size)
-        for name, column in columns.items()
+        f"$store$_{name}_ckpt.{{}}.gz": functools.partial(spool.write_gzip, ended, stack_size)
+        for name, (spool, ended, _) in draft.columns.items()
     }
     invalid_range = np.arange(marks.rows - 1, marks.rows + stack_size, dtype=np.int64)
     small = {

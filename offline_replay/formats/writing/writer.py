@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,28 +10,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from offline_replay.errors import UsageError, require_positive
+from offline_replay.errors import UsageError
 from offline_replay.formats import games
 from offline_replay.formats.episode_record import EpisodeRecord
-from offline_replay.formats.metadata import Metadata, parse_metadata
-from offline_replay.formats.writing import publishing
+from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.writing import options, publishing, step_schema
 from offline_replay.formats.writing.column_spool import ColumnSpool
-from offline_replay.formats.writing.step_schema import (
-    as_numbers,
-    column_dtype,
-    quick_test,
-    require_fit,
-)
-from offline_replay.formats.writing.suffix_files import EpisodeMarks, suffix_files
+from offline_replay.formats.writing.draft import Column, Draft
+from offline_replay.formats.writing.step_schema import as_flag
+from offline_replay.formats.writing.suffix_files import suffix_files
 
 _STEPS_AT_A_TIME = 512
+_BUFFER_BYTES = 2 << 20
 
 
 class ReplayWriter:
     """Appends steps or episodes to a folder, as replay logs that Dopamine's buffer loads.
 
     A suffix appears all at once, when it is full or on `close`. The first step settles the
-    columns and their shapes. Leaving a `with` block closes the writer, even after an exception.
+    columns and their shapes. Leaving a `with` block closes the writer, even after an exception,
+    and Ctrl-C at any instant loses no episode that has ended.
 
     Args:
         folder: Where the files go, as in "data/Pong/1/replay_logs".
@@ -64,39 +63,41 @@ class ReplayWriter:
         settings: Mapping[str, Any] | None = None,
         dtypes: Mapping[str, DTypeLike] | None = None,
     ) -> None:
-        require_positive(stack_size=stack_size)
-        if rows_per_suffix is not None:
-            require_positive(rows_per_suffix=rows_per_suffix)
+        options.check_options(
+            stack_size=options.given("stack_size", stack_size),
+            rows_per_suffix=rows_per_suffix,
+            first_suffix=first_suffix,
+            num_actions=num_actions,
+            game=game,
+            environment=environment,
+        )
         self._metadata = Metadata(
             game=None if game is None else games.find_game(game) or game,
             environment=environment,
             num_actions=None if num_actions is None else int(num_actions),
-            full_action_set=bool(full_action_set),
-            rewards_clipped=None if rewards_clipped is None else bool(rewards_clipped),
-            settings=dict(settings or {}),
+            full_action_set=as_flag("full_action_set", full_action_set),
+            rewards_clipped=(
+                None if rewards_clipped is None else as_flag("rewards_clipped", rewards_clipped)
+            ),
+            settings=options.checked_settings(settings),
         )
-        try:  # Now, not after a million steps.
-            parse_metadata(self._metadata.to_json().encode(), "The writer's arguments")
-        except TypeError as error:
-            raise UsageError(f"settings must be fit for JSON: {error}.") from None
+        self._dtypes = step_schema.chosen_dtypes(dtypes)
         self.folder = publishing.local_folder(folder)
         if first_suffix is not None:
-            if first_suffix < 0:
-                raise UsageError(f"first_suffix must be at least 0, not {first_suffix}.")
+            first_suffix = int(first_suffix)
             publishing.require_free(self.folder, first_suffix)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.suffixes: list[int] = []  # the finished ones
-        self._stack_size = int(stack_size)
+        self._publisher = publishing.Publisher(self.folder, first_suffix)
         self._rows_per_suffix = rows_per_suffix
-        self._next_suffix = first_suffix
-        self._dtypes = dict(dtypes or {})
-        self._columns: dict[str, ColumnSpool] = {}
+        self._draft = Draft(padding=int(stack_size) - 1)
+        self._buffers: dict[str, NDArray[Any]] = {}
         self._quick_tests: dict[str, Callable[[Any], bool]] = {}
-        self._marks = EpisodeMarks()
-        self._episode_steps = 0
-        self._has_start = True
         self._closed = False
-        self._torn = False  # A write was interrupted, so the columns may be out of step.
+
+    @property
+    def suffixes(self) -> list[int]:
+        """The suffixes that this writer has finished."""
+        return self._publisher.published.copy()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -116,22 +117,27 @@ class ReplayWriter:
 
         `terminal` or `timeout` ends the episode. Other keywords become extra columns.
         """
+        terminal, timeout = as_flag("terminal", terminal), as_flag("timeout", timeout)
         row: Mapping[str, Any] = {
             "observation": observation,
             "action": action,
             "reward": reward,
-            "terminal": 1 if terminal else 0,
+            "terminal": int(terminal),
             **extras,
         }
+        self._catch_up()
         if not self._plainly_fits(row):
             row = self._checked(row, None)
-        self._begin_write()
+        if self._draft.buffered == len(self._buffers["action"]):
+            self._empty_buffers()
+        draft = self._draft
         for name, value in row.items():
-            self._columns[name].append(value)
-        self._episode_steps += 1
-        self._torn = False
+            self._buffers[name][draft.buffered] = value
         if terminal or timeout:
-            self.end_episode()
+            self._draft = draft.but(buffered=draft.buffered + 1, has_end=True)
+            self._catch_up()
+        else:
+            draft.buffered += 1
 
     def add_episode(
         self,
@@ -152,136 +158,129 @@ class ReplayWriter:
             has_start, has_end: False if the episode was cut at that end.
             extras: More columns, by name.
         """
-        if self._episode_steps:
+        self._catch_up()
+        if self._draft.spooled or self._draft.buffered:
             raise UsageError("An episode begun with add() is still open. Call end_episode() first.")
-        columns = {"observation": observations, "action": actions, "reward": rewards}
-        if clash := {*columns, "terminal"} & {*(extras or {})}:
-            raise UsageError(f"An extra column cannot be named {clash.pop()!r}.")
-        terminals = np.zeros(len(actions), np.uint8)
-        terminals[-1:] = terminated and has_end
-        columns = {**columns, "terminal": terminals, **(extras or {})}
-        lengths = {name: len(values) for name, values in columns.items() if name != "terminal"}
-        if set(lengths.values()) != {len(terminals)} or not len(terminals):
-            raise UsageError(f"An episode's columns need one length of 1 or more, not {lengths}.")
-        try:
-            for start in range(0, len(terminals), _STEPS_AT_A_TIME):
-                count = min(_STEPS_AT_A_TIME, len(terminals) - start)
-                part = {name: values[start : start + count] for name, values in columns.items()}
-                rows = self._checked(part, count)
-                self._begin_write()
-                for name, values in rows.items():
-                    self._columns[name].extend(values)
-                self._episode_steps += count
-                self._torn = False
-        except BaseException:
-            self._drop_episode()
-            raise
-        self._has_start &= bool(has_start)
-        self.end_episode(has_end=has_end)
+        has_start, has_end = as_flag("has_start", has_start), as_flag("has_end", has_end)
+        columns = step_schema.episode_columns(
+            observations, actions, rewards, as_flag("terminated", terminated) and has_end, extras
+        )
+        steps, draft = len(actions), self._draft
+        for start in range(0, steps, _STEPS_AT_A_TIME):
+            count = min(_STEPS_AT_A_TIME, steps - start)
+            part = {name: values[start : start + count] for name, values in columns.items()}
+            rows = self._checked(part, count)
+            # The first rows may have settled the columns.
+            draft = (draft if start else self._draft).extended(rows)
+        self._draft = draft.but(has_start=draft.has_start and has_start, has_end=has_end)
+        self._catch_up()
 
     def mark_cut_start(self) -> None:
         """Says that the open episode, or else the next, began before its first step here."""
-        self._has_start = False
+        self._catch_up()
+        self._draft = self._draft.but(has_start=False)
 
     def end_episode(self, *, has_end: bool = True) -> None:
         """Ends the open episode, if any: as a time-out, or with `has_end=False` as a cut."""
-        if not self._episode_steps:
-            return
-        rows = self._stack_size - 1 + self._episode_steps
-        limit = self._rows_per_suffix
-        if limit is not None and self._marks.rows + rows + self._stack_size > limit:
-            self.finish_suffix()
-        self._begin_write()
-        for column in self._columns.values():
-            column.keep()
-        self._marks.add(rows, self._episode_steps, self._has_start, has_end)
-        self._episode_steps = 0
-        self._has_start = True
-        self._torn = False
+        draft = self._draft
+        if not self._closed:
+            if draft.has_end is None and (draft.spooled or draft.buffered):
+                self._draft = draft.but(has_end=as_flag("has_end", has_end))
+            self._catch_up()
 
     def finish_suffix(self) -> None:
         """Makes the episodes that have ended so far visible, as one suffix."""
-        self._require_usable()
-        if not self._marks.rows:
-            return
-        self._torn = True
-        files = suffix_files(self._columns, self._marks, self._metadata, self._stack_size)
-        suffix = publishing.publish_suffix(self.folder, self._next_suffix, files)
-        self.suffixes.append(suffix)
-        if self._next_suffix is not None:
-            self._next_suffix += 1
-        self._marks = EpisodeMarks()
-        self._torn = False
+        self._catch_up()
+        self._publish()
 
     def close(self) -> None:
         """Finishes the last suffix. An episode that is still open is kept, marked as cut."""
-        if self._closed:
-            return
         try:
-            self.end_episode(has_end=False)
-            self.finish_suffix()
-        finally:
+            if not self._closed:
+                self.end_episode(has_end=False)
+                self._publish()
+        except Exception:
             self.discard()
+            raise
+        self.discard()
 
     def discard(self) -> None:
         """Closes the writer and drops every step that is not yet in a finished suffix."""
         self._closed = True
-        for column in self._columns.values():
-            column.close()
+        self._draft.close()
+        self._publisher.unlock()
+        atexit.unregister(self.close)
 
     def __enter__(self) -> ReplayWriter:
+        atexit.register(self.close)  # for a Ctrl-C that comes just as __exit__ is called
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._torn and exception[0] is not None:
-            self.discard()
-        self.close()
+        try:
+            self.close()
+        except (KeyboardInterrupt, SystemExit):
+            self.close()
+            raise
 
     def _plainly_fits(self, row: Mapping[str, Any]) -> bool:
         tests = self._quick_tests
-        return row.keys() == tests.keys() and all(tests[name](row[name]) for name in row)
+        return row.keys() == tests.keys() and False not in [tests[name](row[name]) for name in row]
 
     def _checked(self, values: Mapping[str, Any], count: int | None) -> dict[str, NDArray[Any]]:
         """One step, or `count` steps, as arrays. Nothing is written until all of them pass."""
-        self._require_usable()
-        arrays = {name: as_numbers(name, value) for name, value in values.items()}
+        arrays = {name: step_schema.as_numbers(name, value) for name, value in values.items()}
         lead = () if count is None else (count,)
-        if not self._columns:
-            dtypes = {n: column_dtype(n, a, self._dtypes.get(n)) for n, a in arrays.items()}
-            self._columns = {
-                name: ColumnSpool(self.folder, array.shape[len(lead) :], dtypes[name])
-                for name, array in arrays.items()
-            }
-            self._quick_tests = {
-                n: quick_test(n, c.shape, c.dtype) for n, c in self._columns.items()
-            }
-        if arrays.keys() != self._columns.keys():
+        if not self._quick_tests:
+            self._settle_columns(arrays, len(lead))
+        if arrays.keys() != self._buffers.keys():
             raise UsageError(
                 f"This step has the columns {sorted(arrays)}, and the first had "
-                f"{sorted(self._columns)}. Give every step the same ones."
+                f"{sorted(self._buffers)}. Give every step the same ones."
             )
-        for name, column in self._columns.items():
-            require_fit(name, arrays[name], lead + column.shape, column.dtype)
+        for name, buffer in self._buffers.items():
+            step_schema.require_fit(name, arrays[name], lead + buffer.shape[1:], buffer.dtype)
         return arrays
 
-    def _begin_write(self) -> None:
-        self._require_usable()
-        self._torn = True
-        if not self._episode_steps:
-            for column in self._columns.values():
-                for _ in range(self._stack_size - 1):
-                    column.append(0)
+    def _settle_columns(self, first: Mapping[str, NDArray[Any]], leading_axes: int) -> None:
+        spools = {
+            name: ColumnSpool(self.folder, first[name].shape[leading_axes:], dtype)
+            for name, dtype in step_schema.column_dtypes(first, self._dtypes).items()
+        }
+        rows = 1 + _BUFFER_BYTES // sum(spool.row_bytes for spool in spools.values())
+        self._buffers = {n: np.empty((rows, *s.shape), s.dtype) for n, s in spools.items()}
+        self._draft = self._draft.but(columns={n: Column(s) for n, s in spools.items()})
+        self._quick_tests = {
+            name: step_schema.quick_test(name, spool.shape, spool.dtype)
+            for name, spool in spools.items()
+        }
 
-    def _drop_episode(self) -> None:
-        if self._episode_steps and not self._torn:
-            for column in self._columns.values():
-                column.drop_waiting()
-            self._episode_steps = 0
+    def _catch_up(self) -> None:
+        """Does what the draft says is due, which an interrupted call may have left undone."""
+        if self._closed:
+            raise UsageError(f"The writer of {self.folder} is closed. Make a new one.")
+        if self._draft.number < len(self._publisher.published):
+            self._begin_next_suffix()
+        if self._draft.has_end is not None:
+            self._empty_buffers()
+            draft, limit = self._draft, self._rows_per_suffix
+            # A suffix ends with a stack of spare rows.
+            if limit is not None and draft.rows + draft.spooled + 2 * draft.padding + 1 > limit:
+                self._publish()
+            self._draft = self._draft.with_episode_ended()
 
-    def _require_usable(self) -> None:
-        if self._closed or self._torn:
-            state = "is closed" if self._closed else "failed in the middle of a write"
-            raise UsageError(f"The writer of {self.folder} {state}. Make a new one.")
+    def _empty_buffers(self) -> None:
+        if count := self._draft.buffered:
+            steps = {name: buffer[:count] for name, buffer in self._buffers.items()}
+            self._draft = self._draft.extended(steps)
+
+    def _publish(self) -> None:
+        if self._draft.rows:
+            self._publisher.publish(suffix_files(self._draft, self._metadata))
+            self._begin_next_suffix()
+
+    def _begin_next_suffix(self) -> None:
+        published, self._draft = self._draft, self._draft.of_next_suffix(self.folder)
+        published.close()
 
 
 def add_record(writer: ReplayWriter, episode: EpisodeRecord) -> None:

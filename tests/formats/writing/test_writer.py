@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -141,6 +142,102 @@ def test_a_bad_step_is_refused_and_nothing_else_is_lost(tmp_path, change, messag
     assert {len(values) for values in episode.columns.values()} == {1}
 
 
+@pytest.mark.parametrize("name", ["observation", "action", "reward", "extra"])
+@pytest.mark.parametrize(
+    ("dtype", "value", "fits"),
+    [
+        ("float16", 70000.0, False),
+        ("float16", 65504.0, True),
+        ("float16", 2049, False),
+        ("float32", 2**24 + 1, False),
+        ("float32", np.int64(2**30), True),
+        ("float64", 2**53 + 1, False),
+        ("float64", np.uint64(2**64 - 1), False),
+        ("float32", True, True),
+        ("int64", np.uint64(2**63), False),
+        ("int64", 2.0**63, False),
+        ("uint64", -1, False),
+        ("uint64", 2**63 + 1, True),
+        ("bool", 2, False),
+        ("bool", True, True),
+    ],
+)
+def test_a_value_is_kept_exactly_or_refused(tmp_path, name, dtype, value, fits):
+    step = {"observation": 1, "action": 1, "reward": 1, "extra": 1}
+    *core, extra = ([entry] for entry in (step | {name: value}).values())
+    with ReplayWriter(tmp_path, stack_size=2, dtypes={name: dtype}) as writer:
+        writer.add(terminal=True, **step)
+        for add in (
+            lambda: writer.add(terminal=True, **step | {name: value}),
+            lambda: writer.add_episode(*core, extras={"extra": extra}),
+        ):
+            with contextlib.nullcontext() if fits else pytest.raises(UsageError, match="cannot"):
+                add()
+    stored = [episode[name].item() for episode in written_logs.episodes(tmp_path)]
+    assert stored == [1, value, value][: 3 if fits else 1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"folder": None},
+        {"stack_size": 10**9},
+        {"stack_size": None},
+        {"stack_size": "4"},
+        {"rows_per_suffix": 1.5},
+        {"first_suffix": "1"},
+        {"first_suffix": 10**30},
+        {"game": 3},
+        {"environment": ["CartPole-v1"]},
+        {"num_actions": -1},
+        {"full_action_set": "no"},
+        {"settings": "text"},
+        {"settings": {"when": object()}},
+        {"dtypes": {"reward": "flaot32"}},
+        {"dtypes": {"observation": object}},
+        {"dtypes": "float32"},
+    ],
+)
+def test_absurd_options_are_refused_before_anything_is_made(tmp_path, options):
+    with pytest.raises(UsageError):
+        ReplayWriter(**{"folder": tmp_path / "logs"} | options)
+    assert not os.listdir(tmp_path)
+
+
+def test_mistyped_steps_are_refused(tmp_path):
+    with ReplayWriter(tmp_path) as writer:
+        for message, call in {
+            "terminal must": lambda: writer.add(1, 1, 1, "False"),
+            "timeout must": lambda: writer.add(1, 1, 1, False, [True, False]),
+            "no one dtype": lambda: writer.add([2**53 + 1, 0.5], 1, 1, False),
+            "action must": lambda: writer.add_episode([1], 1, [1]),
+            "observation must": lambda: writer.add_episode(iter([1]), [1], [1]),
+            "reward must": lambda: writer.add_episode([1], [1], np.array(1)),
+            "extras must": lambda: writer.add_episode([1], [1], [1], extras=[[1]]),
+        }.items():
+            with pytest.raises(UsageError, match=message):
+                call()
+    with pytest.raises(UsageError, match="dtypes names 'rewards'"):
+        ReplayWriter(tmp_path, dtypes={"rewards": "float64"}).add(1, 1, 1, True)
+
+
+def test_later_suffixes_are_published_without_listing_the_folder(tmp_path, monkeypatch):
+    following = ReplayWriter(tmp_path, rows_per_suffix=1)
+    following.add(1, 0, 0, True)
+    following.finish_suffix()
+    with monkeypatch.context() as patch:
+        for listing in ("listdir", "scandir"):
+            patch.delattr(os, listing)
+        with ReplayWriter(tmp_path, first_suffix=1) as numbered:
+            numbered.add(1, 1, 0, True)
+        with following:
+            following.add(1, 2, 0, True)
+            following.add(1, 3, 0, True)
+    assert [(e.suffix, *e["action"]) for e in written_logs.episodes(tmp_path)] == [
+        (number, number) for number in range(4)
+    ]
+
+
 def test_an_episode_that_goes_bad_late_leaves_none_of_its_steps(tmp_path):
     rewards = np.append(np.ones(2000), np.nan)
     with ReplayWriter(tmp_path) as writer:
@@ -177,7 +274,7 @@ def test_a_full_disk_leaves_no_part_of_the_suffix(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(publishing, "write_durably", full)
+    monkeypatch.setattr(publishing, "write_file", full)
     with pytest.raises(OSError, match="No space"), ReplayWriter(tmp_path) as writer:
         writer.add(1, 1, 1, True)
     assert not list(tmp_path.glob("*ckpt*"))
