@@ -55,7 +55,7 @@ class NewerFormatError(DatasetError):
 class DtypeError(DatasetError):
     """A column's values do not fit the dtype that was asked for."""
 
-    column = ""
+    column: str
 
 
 class DatasetWarning(UserWarning):

@@ -143,4 +143,4 @@ def test_a_row_larger_than_a_chunk(tmp_path):
 def test_an_array_read_in_many_steps_is_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(npy, "_CHUNK_BYTES", 1000)
     frames = np.random.default_rng(0).integers(1, 256, (700, 333), np.uint8)
-    assert np.array_equal(npy.read_array(stored(tmp_path / "frames.gz", frames).source), frames)
+    assert np.array_equal(read_array(stored(tmp_path / "frames.gz", frames).source), frames)

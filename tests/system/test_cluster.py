@@ -1,4 +1,3 @@
-import functools
 import os
 import signal
 import socket
@@ -16,7 +15,7 @@ from offline_replay.cli.main import main
 from offline_replay.errors import DatasetWarning
 from offline_replay.formats.location import Location
 from offline_replay.storage import cache
-from offline_replay.system.cluster import ClusterError, as_finished, run_on_cluster
+from offline_replay.system.cluster import ClusterError, as_finished, run_anywhere
 from offline_replay.system.resources import cache_folder
 from tests.loopback_cluster import LoopbackCluster, wait_for
 
@@ -68,7 +67,7 @@ def output_of(capsys, *words):
 
 
 def test_the_cluster_of_these_tests_stays_on_loopback(cluster, cache_dir):
-    assert run_on_cluster(abs, [-3, 2, -1], "", cluster.address, cache_dir) == [3, 2, 1]
+    assert run_anywhere(abs, [-3, 2, -1], "", None, cluster.address) == [3, 2, 1]
     sockets = [s for p in cluster.processes for s in psutil.Process(p.pid).net_connections()]
     assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
 
@@ -143,7 +142,7 @@ def test_waiting_for_workers_and_losing_the_scheduler_are_both_said(tmp_path, ca
         LoopbackCluster(tmp_path) as cluster,
         dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
     ):
-        waiting = pool.submit(run_on_cluster, abs, [1], "", cluster.address, cache_dir)
+        waiting = pool.submit(run_anywhere, abs, [1], "", None, cluster.address)
         wait_for(lambda: any(warning.category is DatasetWarning for warning in said))
         cluster.scheduler.kill()
         with pytest.raises(ClusterError, match="went away"):
@@ -156,7 +155,9 @@ def test_two_clients_each_keep_their_own_cache(cluster, tmp_path):
         time.sleep(0.1)
         return {first, cache_folder()}
 
-    ask = functools.partial(run_on_cluster, caches_seen, range(5), "", cluster.address)
+    def ask(cache):
+        return [seen for _, seen in as_finished(caches_seen, range(5), cluster.address, cache)]
+
     folders = [tmp_path / "a", tmp_path / "b"]
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(ask, folders)) == [[{folder}] * 5 for folder in folders]
