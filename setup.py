@@ -18,6 +18,7 @@ EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
     "hypothesis",
     "import-linter",
+    "markdown-it-py",
     "mypy",
     "pytest",
     "pytest-xdist",
@@ -43,11 +44,12 @@ setup(
         "aiohttp",  # fsspec reads http(s) through it
         "ale-py>=0.10.1",
         "cffi>=1.16",  # for the zstd functions that the compiled loop calls
-        "dopamine-rl>=4.0.9,<4.2",
+        "dopamine-rl>=4.0.9,!=4.1.0,<4.2",  # 4.1.0 lacks the buffer that ours derives from
         "filelock>=3.12",
         "flax",
         "fsspec>=2023.10",
         "gin-config>=0.5",
+        "google-crc32c>=1.5",
         "gymnasium>=1.0",
         "imageio>=2.31",
         "jax>=0.5.1",
@@ -57,6 +59,7 @@ setup(
         "optax",
         "pillow>=10.1",
         "platformdirs>=3",
+        "protobuf>=4.22",
         "psutil>=5.9",
         "tensorboard",  # Dopamine needs it and does not say so
         "tensorflow>=2.18",
