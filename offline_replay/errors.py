@@ -1,8 +1,13 @@
 """The errors and warnings that users are meant to read."""
 
 import contextlib
+import math
+import operator
 import warnings
 from collections.abc import Iterator
+from typing import Any
+
+_LARGEST = (1 << 62) - 1
 
 
 class OfflineReplayError(Exception):
@@ -85,10 +90,43 @@ def explaining(path: object, cause: str, remedy: str, *kinds: type[Exception]) -
 
 def require_positive(**values: int) -> None:
     for name, value in values.items():
-        if not hasattr(value, "__index__") or value < 1:
-            raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if type(value) is not int or not 0 < value <= _LARGEST:  # this runs for every batch
+            require_whole(name, value, 1)
+
+
+def require_whole(name: str, value: object, low: int = 0, high: int | None = None) -> int:
+    """Returns a plain int, which JSON needs. A bool is not taken for a number."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= (_LARGEST if high is None else high):
+        is_open = high is None and (number is None or number < low)
+        span = f"of at least {low}" if is_open else f"from {low} to {high or _LARGEST:,}"
+        raise UsageError(f"{name} must be a whole number {span}, not {value!r:.80}.")
+    return number
+
+
+def require_number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`, as a plain float."""
+    is_number = hasattr(value, "__float__") and not isinstance(value, bool | str)
+    if not (is_number and getattr(value, "ndim", 0) == 0 and low <= value <= min(high, 1e308)):
+        span = f"a number of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UsageError(f"{name} must be {span}, not {value!r:.80}.")
+    return float(value)
+
+
+def require_flags(**values: object) -> None:
+    """The text "False" is true to Python, so text is refused."""
+    for name, value in values.items():
+        if getattr(value, "ndim", 0) or value not in (True, False, None):
+            raise UsageError(f"{name} must be True or False, not {value!r:.80}.")
+
+
+def require_seed(seed: object) -> None:
+    if seed is not None:
+        require_whole("seed", seed, 0, (1 << 128) - 1)
 
 
 def require_discount(gamma: float) -> None:
-    if not 0 <= gamma <= 1:
-        raise UsageError(f"gamma must be from 0 to 1, not {gamma!r}.")
+    require_number("gamma", gamma, 0, 1)

@@ -1,10 +1,11 @@
 """Choosing checkpoints by game, run and suffix."""
 
+import itertools
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from offline_replay.errors import MissingFileError, UsageError, warn
 from offline_replay.formats.games import name_key
@@ -40,7 +41,7 @@ def choose(
     chosen = list(checkpoints)
     for kind, names in (("game", games), ("run", runs)):
         if names is not None:
-            chosen = _by_name(chosen, kind, _words(names, f"{kind}s"))
+            chosen = _by_name(chosen, kind, names)
     if suffixes is not None:
         chosen = _by_suffix(chosen, parse_suffixes(suffixes), skip_missing)
     return chosen
@@ -52,8 +53,10 @@ def parse_suffixes(suffixes: Names) -> set[int]:
     for word in _words(suffixes, "suffixes"):
         match = re.fullmatch(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?", word)
         if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_RANGE:
-            raise UsageError(f"{word!r} is not a suffix. Write suffixes as in 0-9,49.")
+            raise UsageError(f"{word!r:.80} is not a suffix. Write suffixes as in 0-9,49.")
         numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        if len(numbers) > _MAX_RANGE:
+            raise UsageError(f"At most {_MAX_RANGE:,} suffixes can be named.")
     return numbers
 
 
@@ -67,20 +70,26 @@ def format_suffixes(suffixes: Iterable[int]) -> str:
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
-def _words(names: Names, argument: str) -> list[str]:
-    items = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+def _words(names: Names, argument: str, known: Collection[str] = ()) -> list[str]:
+    """Text is split at commas, unless it is a `known` name just as it stands."""
+    is_many = isinstance(names, Iterable) and not isinstance(names, str | bytes)
     try:
-        texts = [i if isinstance(i, str) else str(operator.index(i)) for i in items]  # type: ignore[arg-type]
+        items: list[Any] = list(itertools.islice(names, _MAX_RANGE + 1)) if is_many else [names]  # type: ignore[arg-type]
+        if len(items) > _MAX_RANGE:
+            raise UsageError(f"{argument} can name at most {_MAX_RANGE:,}, unlike {names!r:.80}.")
+        texts = [i if isinstance(i, str) else str(operator.index(i)) for i in items]
     except TypeError:
-        raise UsageError(f"{argument} takes names or whole numbers, not {names!r}.") from None
-    words = [word.strip() for text in texts for word in text.split(",") if word.strip()]
+        raise UsageError(f"{argument} takes names or whole numbers, not {names!r:.80}.") from None
+    pieces = ([text] if text in known else map(str.strip, text.split(",")) for text in texts)
+    words = [word for piece in pieces for word in piece if word]
     if not words:
         raise UsageError(f"{argument} is empty, so nothing is selected. Leave it out to get all.")
     return words
 
 
-def _by_name(checkpoints: list[_Checkpoint], kind: str, wanted: list[str]) -> list[_Checkpoint]:
+def _by_name(checkpoints: list[_Checkpoint], kind: str, asked: Names) -> list[_Checkpoint]:
     names = {getattr(checkpoint, kind) for checkpoint in checkpoints} - {None}
+    wanted = _words(asked, f"{kind}s", names)
     key = name_key if kind == "game" else str
     for name in wanted:
         if key(name) not in map(key, names):
