@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import gin
 import pytest
@@ -11,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Many tests and their child processes compile the same few networks.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build/jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,16 +1,17 @@
 """Runs the examples in the README and the docs."""
 
-import json
+import multiprocessing
+import os
 import re
+import runpy
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from offline_replay.cli.main import parse_arguments
+from offline_replay.cli.main import main, parse_arguments
 from tests import atari_head_trials as trials
 
 ROOT = Path(__file__).parent.parent
@@ -32,13 +33,9 @@ SHORTENED = {
     "sweep": [*SHORT_TRAINING, "--seeds=0", "--games=Breakout"],
     "evaluate": ["--max_steps_per_episode=8"],
 }
-# One process for a page, because importing the frameworks takes longer than a command.
-RUN_COMMANDS = """
-import json, sys
-from offline_replay.cli.main import main
-for words in json.loads(sys.argv[1]):
-    assert main(words) == 0, words
-"""
+# Each page gets a new process, forked from one that has imported these and run nothing.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["tests.docs_libraries", "tests.test_docs"])
 
 
 def blocks(page, language, runnable_only=False):
@@ -63,9 +60,29 @@ def shortened(words):
     return [word for word in words if not word.startswith(replaced)] + added
 
 
-def run_verbs(lines, folder):
-    short = [shortened(words) for words in lines]
-    subprocess.run([sys.executable, "-c", RUN_COMMANDS, json.dumps(short)], cwd=folder, check=True)
+def run_verbs(lines):
+    for words in lines:
+        assert main(shortened(words)) == 0, words
+
+
+def run_script(name):
+    sys.argv[:] = [name]
+    runpy.run_path(name, run_name="__main__")
+
+
+def in_new_process(folder, function, argument):
+    process = PROCESSES.Process(target=_enter, args=(folder, dict(os.environ), function, argument))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def _enter(folder, environment, function, argument):
+    os.chdir(folder)
+    os.environ.update(environment)
+    sys.path.insert(0, str(folder))
+    multiprocessing.set_start_method(None, force=True)  # as in a user's process
+    function(argument)
 
 
 def pages_with(content):
@@ -80,7 +97,8 @@ def makes_the_manuals_data(words):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    run_verbs(filter(makes_the_manuals_data, verbs(ROOT / "README.md")), folder)
+    lines = list(filter(makes_the_manuals_data, verbs(ROOT / "README.md")))
+    in_new_process(folder, run_verbs, lines)
     return folder / "data"
 
 
@@ -88,7 +106,7 @@ def recordings(tmp_path_factory):
 def test_python_examples_run(page, recordings, tmp_path):
     shutil.copytree(recordings, tmp_path / "data")
     (tmp_path / "examples.py").write_text("\n".join(blocks(page, "python", runnable_only=True)))
-    subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, check=True)
+    in_new_process(tmp_path, run_script, "examples.py")
 
 
 @pages_with(verbs)
@@ -97,7 +115,8 @@ def test_commands_run(page, recordings, tmp_path, cache_dir):
     images = trials.numbered_images(200)
     trial = trials.trial(trials.labels([2, 3, 4, 5] * 50), images, folder="ms_pacman")
     trials.write_zip(tmp_path / "ms_pacman.zip", trial)
-    run_verbs([words for words in verbs(page) if not makes_the_manuals_data(words)], tmp_path)
+    lines = [words for words in verbs(page) if not makes_the_manuals_data(words)]
+    in_new_process(tmp_path, run_verbs, lines)
 
 
 @pages_with(commands)
