@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from offline_replay.errors import DatasetError, MissingFileError, UsageError
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_whole
 from offline_replay.experiments.score_statistics import bootstrap_interval, interquartile_mean
 from offline_replay.training.results import FILE_NAME, Results, read_results
 
@@ -57,12 +57,10 @@ class Report:
 
 def build_report(paths: Iterable[str | os.PathLike[str]], seed: int = 0) -> Report:
     """Each path is a run's base_dir, its results.json, or any folder above runs."""
-    if seed < 0:
-        raise UsageError(f"seed must be at least 0, not {seed}.")
+    require_whole("seed", seed)
     notes = []
     alike: dict[tuple[str, str, int, str], list[Run]] = defaultdict(list)
-    for file in find_results(paths):
-        run = _read_run(file)
+    for run in (run for file in find_results(paths) for run in _read_runs(file)):
         results = run.results
         if not run.curve:
             notes.append(f"{run.folder} is left out: it has no evaluation.")
@@ -81,7 +79,7 @@ def build_report(paths: Iterable[str | os.PathLike[str]], seed: int = 0) -> Repo
             "Wait for an iteration to end, or score a checkpoint with `offline-replay evaluate`."
         )
     groups = [_summarize(alike[key], seed) for key in sorted(alike)]
-    return Report(groups, [*_cautions(groups), *notes])
+    return Report(groups, [*_cautions(groups), *dict.fromkeys(notes)])
 
 
 def find_results(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -110,8 +108,12 @@ def _results_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _results_under(child, seen)
 
 
-def _read_run(file: Path) -> Run:
-    results = read_results(file)
+def _read_runs(file: Path) -> Iterator[Run]:
+    """A run that was trained on several games counts once for each."""
+    return (_as_run(file, results) for results in read_results(file).by_game())
+
+
+def _as_run(file: Path, results: Results) -> Run:
     if not (
         isinstance(results.game, str | None)
         and isinstance(results.seed, int | None)

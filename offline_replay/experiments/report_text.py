@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Any
 
 from offline_replay.experiments.report import Group, Report
@@ -19,12 +20,14 @@ _HEADINGS = (
     "IQM",
     f"{CONFIDENCE:.0%} interval",
 )
+# An underscore inside a word, as in qr_dqn, is not markup.
+_MARKUP = re.compile(r"[\\`*<>\[\]|$~&]|(?<![^\W_])_|_(?![^\W_])")
 _NUMERIC = ("Updates", "IQM")
 
 
 def as_markdown(report: Report) -> str:
     """Its columns line up in a terminal too."""
-    rows = [[cell.replace("|", r"\|") for cell in _cells(group)] for group in report.groups]
+    rows = [list(map(_as_text, _cells(group))) for group in report.groups]
     columns = []
     for heading, *cells in zip(_HEADINGS, *rows, strict=True):
         width = max(map(len, [heading, *cells]))
@@ -33,7 +36,7 @@ def as_markdown(report: Report) -> str:
         columns.append([pad(cell, width) for cell in (heading, rule, *cells)])
     lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
     if report.notes:
-        lines += ["", *(f"- {note}" for note in report.notes)]
+        lines += ["", *(f"- {_as_text(note)}" for note in report.notes)]
     return "\n".join(lines)
 
 
@@ -45,6 +48,12 @@ def as_json(report: Report) -> str:
         "notes": report.notes,
     }
     return json.dumps(FORMAT.stamp(fields), indent=1)
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows a user's text as it was typed, on one line."""
+    visible = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return _MARKUP.sub(r"\\\g<0>", visible)
 
 
 def _cells(group: Group) -> list[str]:

@@ -1,8 +1,11 @@
+import html
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+from markdown_it import MarkdownIt
 from PIL import Image
 
 from offline_replay.cli.main import main
@@ -172,3 +175,19 @@ def test_report_imports_no_framework(runs):
         "\nassert not {'tensorflow', 'jax', 'dopamine', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_markup_and_line_breaks_in_a_label_stay_text(tmp_path):
+    label = "<b>qr_dqn</b>\n*a* _b_ [c](d) `e` $f$ \\| &amp;"
+    write_run(tmp_path / "<i>", [1], config=label, asked=2)
+    page = MarkdownIt().enable("table").render(as_markdown(build_report([tmp_path])))
+    cells = [html.unescape(cell) for cell in re.findall(r"<td.*?>(.*)</td>", page)]
+    assert len(cells) == 7 and cells[1] == label.replace("\n", r"\n")
+    assert not re.search("<(b|i|em|a|code)[ >]", page)
+
+
+def test_a_run_of_several_games_has_a_row_for_each(tmp_path):
+    entry = Iteration(0, 10, [], game_returns={"Pong": [1.0, 3.0], "Qbert": [50.0]})
+    write_results(tmp_path, Results(None, "cql", 0, 1, [entry], games=["Pong", "Qbert"]))
+    rows = [(group.game, group.final.iqm) for group in build_report([tmp_path]).groups]
+    assert rows == [("Pong", 2), ("Qbert", 50)]
