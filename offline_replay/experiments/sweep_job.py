@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import enum
-import os
 import shlex
 import socket
 import subprocess
@@ -32,8 +31,6 @@ from offline_replay.training.checkpoints import LOCK_NAME
 
 LOG_NAME = "train.log"
 _POLL_SECONDS = 0.2
-# Days of progress bars would bury the lines that matter.
-_NO_BARS = {"TQDM_MINITERS": "inf", "TQDM_MAXINTERVAL": "inf"}
 
 
 class Status(enum.Enum):
@@ -130,7 +127,6 @@ def _train(job: Job, log: TextIO, stopping: threading.Event) -> Outcome:
     process = subprocess.Popen(
         job.command(),
         cwd=job.working_folder,
-        env={**os.environ, **_NO_BARS},
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=subprocess.STDOUT,

@@ -75,18 +75,30 @@ def as_finished(
             if not client.nthreads():
                 warn(f"The scheduler at {scheduler} has no workers yet. Waiting for some.")
             on_worker = functools.partial(_on_worker, task, cache=cache, marker=marker)
-            futures = client.map(on_worker, items, pure=False)
-            numbers = {future.key: number for number, future in enumerate(futures)}
-            for future in distributed.as_completed(futures, loop=client.loop):
-                number = numbers[future.key]
+            finished, running = distributed.as_completed(loop=client.loop), {}
+
+            def submit(number: int) -> None:
+                started = distributed.Event(client=client)
+                future = client.submit(on_worker, items[number], started.name, pure=False)
+                running[future.key] = number, started
+                finished.add(future)
+
+            for number in range(len(items)):
+                submit(number)
+            for future in finished:
+                number, started = running.pop(future.key)
                 try:
                     result = future.result()
                 except distributed.KilledWorker:
+                    if not started.is_set():  # Dask also blames what only waited on that worker.
+                        submit(number)
+                        continue
                     result = ClusterError(
                         f"Every worker that took on {items[number]} died. Look in their logs for "
                         "a limit on memory or time, then run this command again."
                     )
                 future.release()  # or the death of its worker would have it computed again
+                started.clear()
                 yield number, result
         except (CancelledError, distributed.comm.CommClosedError) as error:
             raise ClusterError(
@@ -137,7 +149,7 @@ def _marked(folder: Path | None) -> Iterator[Path | None]:
 
 
 def _on_worker(
-    task: Callable[[_Item], _Result], item: _Item, cache: Path, marker: Path | None
+    task: Callable[[_Item], _Result], item: _Item, started: str, cache: Path, marker: Path | None
 ) -> _Result:
     if marker is not None and not marker.exists():
         raise DatasetError(
@@ -146,6 +158,7 @@ def _on_worker(
             f"Put {_CACHE_VARIABLE} and --base_dir on a file system that every machine mounts",
         )
     with _using_cache(str(cache)):
+        import_extra("distributed", "dask").Event(started).set()
         return task(item)
 
 

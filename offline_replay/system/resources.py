@@ -1,8 +1,9 @@
 """The memory, the cores and the cache folder that this process may use."""
 
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -21,9 +22,9 @@ def cache_folder() -> Path:
 
 
 def core_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, or fewer under a container's CPU quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_cgroup_cores()])
 
 
 def available_memory() -> int:
@@ -54,27 +55,45 @@ def _address_room() -> int:
 
 
 def _cgroup_room() -> Iterator[int]:
-    """The room under each limit from our own cgroup up, as SLURM and Docker set them."""
+    names = ("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")
+    for folder, limit, used in _cgroup_limits("memory", *names):
+        yield limit - used + _page_cache(folder)
+
+
+def _cgroup_cores() -> Iterator[int]:
+    names = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for _, quota, period in _cgroup_limits("cpu", *names):
+        if quota > 0:
+            yield math.ceil(quota / period)
+
+
+def _cgroup_limits(
+    controller: str, unified: Sequence[str], separate: Sequence[str]
+) -> Iterator[tuple[Path, int, int]]:
+    """Each cgroup with a limit, from our own up, and the two numbers that its files hold.
+
+    SLURM and Docker set these. The files have one set of names in version 2, and one in version 1.
+    """
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:
         return
     for line in lines:
         _, controllers, own = line.split(":", 2)
-        if not controllers:
-            root, names = _CGROUP_ROOT, ("memory.max", "memory.current")
-        elif "memory" in controllers.split(","):
-            root = _CGROUP_ROOT / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes")
-        else:
+        if controllers and controller not in controllers.split(","):
             continue
+        root, names = (
+            (_CGROUP_ROOT / controller, separate) if controllers else (_CGROUP_ROOT, unified)
+        )
         relative = Path(own.lstrip("/"))
         for folder in (root / part for part in (relative, *relative.parents)):
             try:
-                limit, used = (int((folder / name).read_text()) for name in names)
+                first, second = (
+                    int(n) for name in names for n in (folder / name).read_text().split()
+                )
             except (OSError, ValueError):  # no such level, or "max"
                 continue
-            yield limit - used + _page_cache(folder)
+            yield folder, first, second
 
 
 def _page_cache(cgroup: Path) -> int:

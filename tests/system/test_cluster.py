@@ -125,14 +125,17 @@ def test_a_task_that_kills_every_worker_stops_no_other(tmp_path, cache_dir):
     def die_on_two(number):
         return os.kill(os.getpid(), signal.SIGKILL) if number == 2 else number
 
-    with LoopbackCluster(tmp_path) as cluster:
-        for _ in range(3):
+    with ThreadPoolExecutor(1) as pool, LoopbackCluster(tmp_path) as cluster:
+        cluster.add_worker()
+        cluster.wait_for_workers(1)
+        asking = pool.submit(dict, as_finished(die_on_two, [2, 1, 3], cluster.address, cache_dir))
+        for _ in range(2):  # One worker at a time, so that the others wait where the killer runs.
+            assert cluster.processes[-1].wait(120) == -signal.SIGKILL
             cluster.add_worker()
-        cluster.wait_for_workers(3)
-        results = dict(as_finished(die_on_two, [1, 2], cluster.address, cache_dir))
-    assert results[0] == 1
-    assert isinstance(results[1], ClusterError)
-    assert "Every worker that took on 2 died" in str(results[1])
+        results = asking.result(120)
+    assert (results[1], results[2]) == (1, 3)
+    assert isinstance(results[0], ClusterError)
+    assert "Every worker that took on 2 died" in str(results[0])
 
 
 def test_waiting_for_workers_and_losing_the_scheduler_are_both_said(tmp_path, cache_dir):
