@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.dataset.identity import checksum_of_file, identity_of
 from offline_replay.dataset.ring import Ring, find_ring
+from offline_replay.dataset.stored_episodes import mapped_episodes
 from offline_replay.dataset.timeline import Timeline
 from offline_replay.formats.checkpoint_content import Content, read_content
 from offline_replay.formats.games import find_game
@@ -17,6 +19,8 @@ from offline_replay.formats.layouts.registry import read_array
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
 from offline_replay.storage.frames import Frames, open_frames
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.storage.standalone_frames import DecodedFrames, StandaloneFrames
 from offline_replay.system.arrays import Array
 
 Schema = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
@@ -29,12 +33,15 @@ class Checkpoint:
     padding: int  # rows before each episode
     episodes: EpisodeTable
     schema: Schema  # each column's row shape and dtype, as stored
-    columns: dict[str, Array]  # in slot order, in a narrower dtype where that loses nothing
+    # In slot order, in a narrower dtype where that loses nothing. Those of a standalone file are
+    # mapped, and each is read through for its checksum when it is first asked for.
+    columns: Mapping[str, Array]
     frames: Frames | None
     metadata: Metadata
     is_ours: bool  # our writer made it, so it overlaps no other
     assumptions: tuple[str, ...]
     known_identity: str | None = None  # where it is stored, or the arrays may be changed later
+    standalone: StandaloneFile | None = None
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.files}: {self.steps:,} steps in {self.rows:,} rows>"
@@ -44,12 +51,12 @@ class Checkpoint:
         """A digest of the frames and the columns, which every copy of this checkpoint shares."""
         if self.known_identity:
             return self.known_identity
-        written = {name: column[: self.ring.filled] for name, column in self.columns.items()}
-        checksum = checksum_of_file(self.frames.source) if self.frames else None
-        return identity_of(self.schema, written, checksum)
+        return content_identity(self, checksum_of_file(self.frames.source) if self.frames else None)
 
     def stored_column(self, name: str) -> Array:
         """A small column as it was written: in its own dtype, with the rows that are not data."""
+        if self.standalone is not None:
+            return self.standalone.stored_column(name)
         return read_array(self.files.columns[name])
 
     @property
@@ -99,6 +106,8 @@ class Checkpoint:
 
 def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoint:
     """Reads and checks everything but the frames."""
+    if files.layout.is_standalone:
+        return mapped_checkpoint(files, StandaloneFile(files.expected("action")), storage)
     content = read_content(files)
     header = content.observations
     frames = open_frames(files.columns["observation"], header, storage) if header else None
@@ -129,6 +138,32 @@ def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
         is_ours=content.metadata is not None,
         assumptions=tuple(notes),
     )
+
+
+def mapped_checkpoint(files: CheckpointFiles, whole: StandaloneFile, storage: str) -> Checkpoint:
+    own, metadata = whole.description, whole.description.metadata(whole.location)
+    ring = Ring(own.rows, own.add_count, own.fresh, own.is_ring)
+    frames = StandaloneFrames(whole) if "observation" in own.shapes else None
+    return Checkpoint(
+        files=files,
+        ring=ring,
+        padding=own.padding,
+        episodes=mapped_episodes(whole, ring.filled),
+        schema={n: (tuple(shape), np.dtype(own.dtypes[n])) for n, shape in own.shapes.items()},
+        columns=whole,
+        frames=DecodedFrames(frames) if frames and storage == "memory" else frames,
+        metadata=metadata or Metadata(),
+        is_ours=metadata is not None,
+        assumptions=tuple(own.assumptions),
+        known_identity=own.identity,
+        standalone=whole,
+    )
+
+
+def content_identity(checkpoint: Checkpoint, frames_checksum: int | None) -> str:
+    filled = checkpoint.ring.filled
+    written = {name: narrowed(column[:filled]) for name, column in checkpoint.columns.items()}
+    return identity_of(checkpoint.schema, written, frames_checksum)
 
 
 def narrowed(column: Array) -> Array:

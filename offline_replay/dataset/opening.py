@@ -17,6 +17,8 @@ from offline_replay.formats.layouts.registry import open_rows, read_array
 from offline_replay.formats.location import Location
 from offline_replay.storage.cache import pack_all
 from offline_replay.storage.frames import check_storage
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import require_memory
 
@@ -46,9 +48,12 @@ def open_checkpoints(
     with progress_bar("Opening checkpoints", len(found), "file") as bar:
         for number, files in enumerate(found, 1):
             try:
-                if skip_bad and "observation" in files.in_folder - files.columns.keys():
+                if skip_bad and files.lacks_frames_of_its_own():
                     raise files.missing("observation")
-                checkpoints.append(open_checkpoint(files, storage))
+                checkpoint = open_checkpoint(files, storage)
+                if skip_bad and isinstance(checkpoint.columns, StandaloneFile):
+                    checkpoint.columns.check()
+                checkpoints.append(checkpoint)
             except DatasetError as error:
                 if not skip_bad:
                     raise
@@ -85,8 +90,8 @@ def warn_of_skipping(files: CheckpointFiles, error: DatasetError) -> None:
 
 def _require_room(opened: Sequence[Checkpoint], pending: Sequence[CheckpointFiles]) -> None:
     """One checkpoint's small columns always fit, but those of all 15,000 may not."""
-    if opened and pending:
-        size = sum(column.nbytes for one in opened for column in one.columns.values())
+    if loaded := [one for one in opened if pending and not one.files.layout.is_standalone]:
+        size = sum(column.nbytes for one in loaded for column in one.columns.values())
         remedy = "Open fewer checkpoints at a time, with games, runs or suffixes"
         require_memory(size * len(pending) // len(opened), pending[0].folder, remedy)
 
@@ -112,13 +117,21 @@ def _shared_rows(earlier: Outline, later: Outline) -> int:
         return 0
     # Separate buffers that were each saved once have such counts too, but other actions.
     slots = b.slot(np.arange(min(shared, 10_000)))
-    first, second = (read_array(side.files.columns["action"])[slots] for side in (earlier, later))
-    return shared if np.array_equal(first, second) else 0
+    return shared if np.array_equal(_actions(earlier)[slots], _actions(later)[slots]) else 0
+
+
+def _actions(outline: Outline) -> Array:
+    location = outline.files.columns["action"]
+    if outline.files.layout.is_standalone:
+        return StandaloneFile(location).stored_column("action")
+    return read_array(location)
 
 
 def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Checkpoint]:
     """Reads all frames now: leaving a checkpoint out later would renumber the rows."""
-    sources = [checkpoint.frames.source for checkpoint in checkpoints if checkpoint.frames]
+    sources = [
+        c.frames.source for c in checkpoints if c.frames and not c.files.layout.is_standalone
+    ]
     results = pack_all(sources, keep_going=True) if storage == "packed" else map(_fault, sources)
     errors = {s: e for s, e in zip(sources, results, strict=True) if isinstance(e, DatasetError)}
     sound = []

@@ -1,35 +1,64 @@
 """Reads one checkpoint into plain arrays, as Dopamine's `load` does."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 
-from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint, narrowed
-from offline_replay.dataset.identity import checksum_of_array, identity_of
+from offline_replay.dataset.checkpoint import (
+    Checkpoint,
+    build_checkpoint,
+    content_identity,
+    mapped_checkpoint,
+)
+from offline_replay.dataset.identity import checksum_of_array
 from offline_replay.formats.checkpoint_content import read_content
 from offline_replay.formats.discovery import dopamine_files
-from offline_replay.formats.layouts.layout import (
-    CORE_COLUMNS,
-)
+from offline_replay.formats.layouts.layout import CORE_COLUMNS, CheckpointFiles
 from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
 from offline_replay.storage.frames import USE_PACKED, MemoryFrames
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.storage.standalone_frames import DecodedFrames, StandaloneFrames
 from offline_replay.system.arrays import Array
 
+Whole = tuple[Checkpoint, dict[str, Array], set[int]]
 
-def read_whole_checkpoint(
-    folder: Location, suffix: int | str, extras: Sequence[str]
-) -> tuple[Checkpoint, dict[str, Array], set[int]]:
+
+def read_whole_checkpoint(folder: Location, suffix: int | str, extras: Sequence[str]) -> Whole:
     """The checkpoint, its arrays exactly as stored, and its episode_end_indices."""
-    files = dopamine_files(folder, str(suffix), [*CORE_COLUMNS, *extras])
+    names = [*CORE_COLUMNS, *extras]
+    files = dopamine_files(folder, str(suffix), names)
+    read = _read_standalone(files, names) if files.layout.is_standalone else _read_logs(files)
+    checkpoint, arrays, episode_ends = read
+    # Taken now, because the caller may write into the arrays.
+    identity = content_identity(checkpoint, checksum_of_array(arrays["observation"]))
+    checkpoint = dataclasses.replace(checkpoint, known_identity=identity)
+    return checkpoint, {name: arrays[name] for name in names}, episode_ends
+
+
+def _read_logs(files: CheckpointFiles) -> Whole:
     content = read_content(files)
     with open_rows(files.columns["observation"]) as reader:
         observations = reader.read_all(USE_PACKED)
-    checkpoint = build_checkpoint(
-        content, MemoryFrames(reader.location, reader.header, observations)
-    )
-    # Taken now, because the caller may write into the arrays.
-    written = {n: narrowed(c[: checkpoint.ring.filled]) for n, c in content.columns.items()}
-    identity = identity_of(checkpoint.schema, written, checksum_of_array(observations))
-    checkpoint = dataclasses.replace(checkpoint, known_identity=identity)
+    frames = MemoryFrames(reader.location, reader.header, observations)
     arrays = {"observation": observations, **content.columns}
-    return checkpoint, {name: arrays[name] for name in files.columns}, content.episode_ends or set()
+    return build_checkpoint(content, frames), arrays, content.episode_ends or set()
+
+
+def _read_standalone(files: CheckpointFiles, names: Sequence[str]) -> Whole:
+    whole = StandaloneFile(files.expected("action"))
+    stored = mapped_checkpoint(files, whole, "packed")
+    for name in names:
+        if name not in stored.schema:
+            raise files.missing(name)
+    columns = {name: whole.stored_column(name) for name in whole if name in names}
+    packed = StandaloneFrames(whole)
+    observations = packed.decoded(0, stored.rows)
+    checkpoint = dataclasses.replace(
+        stored,
+        schema={name: kind for name, kind in stored.schema.items() if name in names},
+        columns=columns,
+        frames=DecodedFrames(packed, observations),
+    )
+    return checkpoint, {"observation": observations, **columns}, set(whole.description.episode_ends)

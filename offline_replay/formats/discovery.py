@@ -14,7 +14,8 @@ from offline_replay.formats.layouts import dopamine
 from offline_replay.formats.layouts.layout import CheckpointFiles, missing_file
 from offline_replay.formats.layouts.registry import group_files, suffix_of
 from offline_replay.formats.location import Location
-from offline_replay.formats.metadata import MAX_BYTES, Metadata, parse_metadata
+from offline_replay.formats.metadata import MAX_BYTES, PARSED_GROWTH, Metadata, parse_metadata
+from offline_replay.formats.standalone_header import read_description
 from offline_replay.system.resources import require_memory
 
 Path = str | os.PathLike[str]
@@ -23,7 +24,6 @@ Paths = Path | Iterable[Path]
 _LOG_FOLDERS = ("replay_logs", "checkpoints")
 _ENDS = "episode_end_indices"
 _MAX_DEPTH = 4  # a download folder, its games, their runs, replay_logs
-_PARSED_GROWTH = 32  # bytes of objects for each byte of the worst JSON
 
 
 def find_checkpoints(
@@ -44,11 +44,13 @@ def find_checkpoints(
 
 
 def read_metadata(files: CheckpointFiles) -> Metadata | None:
+    if files.layout.is_standalone:
+        return read_description(files.expected("action")).metadata(files.expected("action"))
     location = files.records.get("metadata")
     if location is None:
         return None
     text = read_whole(location, MAX_BYTES)
-    require_memory(_PARSED_GROWTH * len(text), location, COPY_AGAIN)
+    require_memory(PARSED_GROWTH * len(text), location, COPY_AGAIN)
     return parse_metadata(text, location)
 
 
@@ -58,25 +60,51 @@ def checkpoints_in(folder: Location, names: Iterable[str]) -> list[CheckpointFil
     if not checkpoints:
         return []
     game, run = _game_and_run(folder)
-    named = []
-    for files in checkpoints:
-        metadata = None
+    named = [dataclasses.replace(files, game=game, run=run) for files in checkpoints]
+    for number, files in enumerate(named):
         with contextlib.suppress(DatasetError):  # reported when the checkpoint is opened
-            metadata = read_metadata(files)
-        recorded = metadata and (metadata.game or metadata.environment)
-        own = (find_game(recorded) or recorded) if recorded else game
-        named.append(dataclasses.replace(files, game=own, run=run))
+            named[number] = _described(files) if files.layout.is_standalone else _recorded(files)
     return named
 
 
+def _recorded(files: CheckpointFiles) -> CheckpointFiles:
+    metadata = read_metadata(files)
+    name = metadata and (metadata.game or metadata.environment)
+    return dataclasses.replace(files, game=find_game(name) or name) if name else files
+
+
+def _described(files: CheckpointFiles) -> CheckpointFiles:
+    """A standalone file keeps its game wherever it is, and its run outside a game's folder."""
+    location = files.columns["observation"]
+    own = read_description(location)
+    is_filed = files.run and (files.game or files.folder.parent.name == own.game)
+    return dataclasses.replace(
+        files,
+        layout=dataclasses.replace(
+            files.layout, is_ring=own.is_ring, full_action_set=own.full_action_set
+        ),
+        columns=dict.fromkeys(own.shapes, location),
+        in_folder=frozenset(own.shapes),
+        game=own.game or files.game,
+        run=files.run if is_filed else own.run or files.run,
+    )
+
+
 def dopamine_files(folder: Location, suffix: str, columns: list[str]) -> CheckpointFiles:
-    """The files that Dopamine's own `load` would read, whose suffix may be any word."""
+    """The files that Dopamine's own `load` would read, or their standalone copy.
+
+    As in Dopamine, the suffix may be any word.
+    """
     names = folder.list()
     if names.get("replay_logs"):
         return dopamine_files(folder / "replay_logs", suffix, columns)
-    found = (f for f in checkpoints_in(folder, names) if f.layout == dopamine.LAYOUT)
+    found = checkpoints_in(folder, names)
     files = next((f for f in found if str(f.suffix) == suffix), None)
-    if files is None:  # absent, or with a suffix that is a word
+    if found and found[0].layout.is_standalone:
+        if files is None:
+            raise missing_file(folder / f"checkpoint-{suffix}.replay", "standalone")
+        return files
+    if files is None or files.layout != dopamine.LAYOUT:  # absent, or with a suffix that is a word
         files = CheckpointFiles(folder, dopamine.LAYOUT, 0, {}, {})
         for name in (*columns, "add_count", "invalid_range", _ENDS):
             if not suffix.isdigit() and dopamine.file_name(name, suffix) in names:

@@ -9,6 +9,7 @@ from offline_replay.system.versions import Format
 
 FORMAT = Format("offline_replay.checkpoint", 1)
 MAX_BYTES = 256 << 20
+PARSED_GROWTH = 32  # bytes of objects for each byte of the worst JSON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,7 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def parse_metadata(data: bytes, path: object) -> Metadata:
+def parse_metadata(data: bytes | str, path: object) -> Metadata:
     fields = FORMAT.parse(data, path, COPY_AGAIN)
     del fields["format"], fields["version"]
     for name, value in fields.items():

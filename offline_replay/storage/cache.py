@@ -14,6 +14,7 @@ import filelock
 
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.location import Location
+from offline_replay.storage.neighbours import earlier_dictionaries
 from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
 from offline_replay.storage.packing import write_packed
 from offline_replay.system.all_cores import OnProgress, run_on_all_cores
@@ -22,7 +23,6 @@ from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import cache_folder
 
 PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
-_NEIGHBOURS, _DICTIONARIES_TRIED = 64, 8
 
 
 class State(enum.Enum):
@@ -156,23 +156,13 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
 
 
 def _neighbours_dictionaries(source: Location, codec: str, row_bytes: int) -> Iterator[bytes]:
-    """Those of the suffixes before this one that were packed alike, the most used first."""
-    name = re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", source.name)
-    if name is None:
-        return
-    users: dict[int, list[PackedFile]] = {}  # by the dictionary's checksum
-    for suffix in range(max(0, int(name[2]) - _NEIGHBOURS), int(name[2])):
-        with contextlib.suppress(OSError, CacheError):
-            packed = PackedFile(packed_path(source.parent / f"{name[1]}{suffix}{name[3]}"))
-            theirs = packed.description
-            if theirs.codec == codec and theirs.header.row_bytes == row_bytes:
-                users.setdefault(theirs.dictionary[2], []).append(packed)
-    # Of those used equally often, the one learnt last comes first: its play is the most recent.
-    ranked = sorted(users.values(), key=len)[::-1]
-    for packed, *_ in ranked[:_DICTIONARIES_TRIED]:
-        with contextlib.suppress(CacheError):
-            if content := packed.dictionary():
-                yield content
+    # The suffix is the last number in the file's name, or else its folder's name.
+    if name := re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", f"{source.parent.name}/{source.name}"):
+
+        def open_suffix(suffix: int) -> PackedFile:
+            return PackedFile(packed_path(source.parent.parent / f"{name[1]}{suffix}{name[3]}"))
+
+        yield from earlier_dictionaries(open_suffix, int(name[2]), codec, row_bytes)
 
 
 def _cache_failure(source: Location, error: OSError) -> CacheError:

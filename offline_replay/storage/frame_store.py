@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -41,6 +42,7 @@ class FrameStore:
         table = np.zeros((len(files), gather.TABLE_WIDTH), np.int64)
         table[:, gather.BASE] = bases[: len(files)]
         self._map = _Map(table, {}, 0)
+        self._locks: dict[int, threading.Lock] = {}  # by process: a fork may copy one that is held
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrameStore, (self._files, self._bases)
@@ -120,12 +122,18 @@ class FrameStore:
                 path = cache.packed_path(frames.source)
                 raise CacheError(path, "it is damaged again right after packing", REPACK)
             seen.add((problem, number))
-            if problem == gather.DAMAGED and isinstance(frames, PackedFrames):
+            if problem == gather.DAMAGED:
                 frames.repair()
             self._place([number])
             outcome = self._gather(job, window, stop)
 
     def _place(self, numbers: list[int]) -> None:
+        """One thread at a time, or each would drop the files that another had just placed."""
+        if numbers:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                self._extend_map(numbers)
+
+    def _extend_map(self, numbers: list[int]) -> None:
         current = self._map
         table, placements = current.table.copy(), dict(current.placements)
         with progress_bar("Opening frames", len(numbers), "file", show=len(numbers) > 1) as bar:

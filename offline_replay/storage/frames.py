@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from offline_replay.errors import CacheError, DatasetError, UsageError
+from offline_replay.errors import CacheError, UsageError
 from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
 from offline_replay.formats.rows import Header
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PATCHES, PackedFile
 from offline_replay.storage.packing import find_blanks
+from offline_replay.storage.standalone_file import changed_file
 from offline_replay.system.arrays import Array
 from offline_replay.system.resources import require_memory
 
 USE_PACKED = 'Use the packed store, which needs almost none: data_dir=... with storage="packed"'
+
+_Section = TypeVar("_Section")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +38,32 @@ class Placement:
     patched: bool = False
 
 
+def placement_of(file: PackedFile) -> Placement:
+    # Imported late, because listing episodes needs neither cffi nor Numba.
+    from offline_replay.storage.dictionaries import load_dictionary
+
+    dictionary = load_dictionary(file)
+    return Placement(
+        first=0,
+        stop=file.description.header.rows,
+        address=file.content.ctypes.data,
+        owners=(file, dictionary),
+        block_rows=file.description.block_rows,
+        index_offset=file.description.index_offset,
+        dictionary=dictionary.address if dictionary else 0,
+        patched=file.description.codec == PATCHES,
+    )
+
+
 class Frames(Protocol):
     source: Location
     header: Header
 
     def placement(self) -> Placement:
         """Packs or loads the frames, the first time."""
+
+    def repair(self) -> None:
+        """Mends frames that failed a checksum, or raises."""
 
     def blanks(self, slots: Array) -> Array:
         """Which of these slots hold all-zero frames. Packs nothing."""
@@ -74,30 +97,14 @@ class PackedFrames:
         return PackedFrames, (self.source, self.header, self._stamp)
 
     def placement(self) -> Placement:
-        if self._placement is None:
-            # Imported late, because listing episodes needs neither cffi nor Numba.
-            from offline_replay.storage.dictionaries import load_dictionary
-
-            # Both from one look at the file, which another thread may replace at any moment.
-            file, dictionary = self._read(lambda file: (file, load_dictionary(file)))
-            self._placement = Placement(
-                first=0,
-                stop=self.header.rows,
-                address=file.content.ctypes.data,
-                owners=(file, dictionary),
-                block_rows=file.description.block_rows,
-                index_offset=file.description.index_offset,
-                dictionary=dictionary.address if dictionary else 0,
-                patched=file.description.codec == PATCHES,
-            )
-        return self._placement
+        placement = self._placement = self._placement or self._read(placement_of)
+        return placement
 
     def repair(self) -> None:
         self.file, self._placement = cache.repack(self.source, self._current()), None
 
     def all_blanks(self) -> Array:
-        blanks: Array = self._read(PackedFile.blanks)
-        return blanks
+        return self._read(PackedFile.blanks)
 
     def blanks(self, slots: Array) -> Array:
         return self.all_blanks()[slots] if self.knows_blanks() else _scan(self.source, slots)
@@ -113,10 +120,10 @@ class PackedFrames:
         self.file = self.file or cache.ensure_packed(self.source)
         packed = self.file.description
         if packed.header != self.header or self._stamp not in (None, packed.source_stamp):
-            raise _changed(self.source)
+            raise changed_file(self.source)
         return self.file
 
-    def _read(self, section: Callable[[PackedFile], Any]) -> Any:
+    def _read(self, section: Callable[[PackedFile], _Section]) -> _Section:
         file = self._current()
         try:
             return section(file)
@@ -148,6 +155,9 @@ class MemoryFrames:
             self._array = self._load()
         return Placement(self._first, self._stop, self._array.ctypes.data, (self._array,))
 
+    def repair(self) -> None:
+        """Raw frames have no checksum to fail."""
+
     def blanks(self, slots: Array) -> Array:
         if self._array is None or not self.knows_blanks():
             return _scan(self.source, slots)
@@ -159,15 +169,18 @@ class MemoryFrames:
     def restricted(self, first: int, stop: int) -> Frames:
         if self._array is not None:
             return self
-        part = MemoryFrames(self.source, self.header, stamp=self._stamp)
+        part: MemoryFrames = self._unloaded()
         part._first = min(max(self._first, first), self._stop)
         part._stop = max(part._first, min(self._stop, stop))
         return part
 
+    def _unloaded(self) -> MemoryFrames:
+        return MemoryFrames(self.source, self.header, stamp=self._stamp)
+
     def _load(self) -> Array:
         with open_rows(self.source) as reader:
             if reader.header != self.header or self._stamp not in (None, self.source.stamp()):
-                raise _changed(self.source)
+                raise changed_file(self.source)
             if self._stop - self._first == self.header.rows:
                 return reader.read_all(USE_PACKED)
             require_memory(self.bytes_to_load, self.source, USE_PACKED)
@@ -195,7 +208,3 @@ def _scan(source: Location, slots: Array) -> Array:
                     break
     blanks: Array = np.concatenate(seen)[slots]
     return blanks
-
-
-def _changed(source: Location) -> DatasetError:
-    return DatasetError(source, "it changed after it was opened", "Open the dataset again")

@@ -5,6 +5,7 @@ packed files than a process may have descriptors.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -12,8 +13,11 @@ import weakref
 from typing import BinaryIO
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from offline_replay.system.arrays import Array
+
+_CHUNK_BYTES = 4 << 20
 
 
 def map_file(file: BinaryIO, size: int) -> Array:
@@ -22,9 +26,7 @@ def map_file(file: BinaryIO, size: int) -> Array:
         return np.frombuffer(b"", np.uint8)
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    length = ctypes.c_size_t(size)
+    libc, length = _libc(), ctypes.c_size_t(size)
     flags = (mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
     address = ctypes.c_void_p(libc.mmap(None, length, *flags))
     if address.value is None or address.value == ctypes.c_void_p(-1).value:
@@ -36,3 +38,29 @@ def map_file(file: BinaryIO, size: int) -> Array:
     array = np.frombuffer(memoryview(content), np.uint8)
     array.flags.writeable = False
     return array
+
+
+def mapped_checksum(content: Array) -> int:
+    """The CRC-32 of bytes from `map_file`, which do not then count as this process's memory."""
+    checksum = 0
+    for start in range(0, len(content), _CHUNK_BYTES):
+        chunk = content[start : start + _CHUNK_BYTES]
+        _advise(chunk, "MADV_WILLNEED")
+        checksum = zlib_ng.crc32(chunk.data, checksum)
+        _advise(chunk, "MADV_DONTNEED")  # they stay in the page cache
+    return checksum
+
+
+def _advise(content: Array, advice: str) -> None:
+    if sys.platform != "win32":
+        address = content.ctypes.data
+        lead = address % mmap.PAGESIZE
+        span = (ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + len(content)))
+        _libc().madvise(*span, getattr(mmap, advice))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    return libc

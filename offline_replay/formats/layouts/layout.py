@@ -32,6 +32,7 @@ class Layout:
     is_ring: bool = True  # or else every row is written, in time order
     full_action_set: bool = False  # unless our metadata says otherwise
     together: frozenset[str] = frozenset()  # a folder has all of these columns, or none
+    is_standalone: bool = False  # one file holds all, with the frames packed and the episodes found
 
     def match(self, name: str) -> re.Match[str] | None:
         return next(filter(None, (re.fullmatch(pattern, name) for pattern in self.patterns)), None)
@@ -56,6 +57,8 @@ class CheckpointFiles:
 
     def expected(self, name: str) -> Location:
         """Where a column or record is, or would be."""
+        if self.layout.is_standalone:
+            return next(iter(self.columns.values()))
         found = self.columns.get(name) or self.records.get(name)
         return found or self.folder / self.layout.file_name(name, self.suffix)
 
@@ -64,7 +67,14 @@ class CheckpointFiles:
         return (metadata or self.layout).full_action_set
 
     def missing(self, name: str) -> MissingFileError:
+        if self.layout.is_standalone:
+            cause, remedy = f"it holds no {name} column", "Pack it again from files that have one"
+            return MissingFileError(self.expected(name), cause, remedy)
         return missing_file(self.expected(name), name)
+
+    def lacks_frames_of_its_own(self) -> bool:
+        """Whether it has no frames, though other suffixes of its folder do."""
+        return "observation" in self.in_folder - self.columns.keys()
 
     def absent(self) -> list[str]:
         """People drop files on purpose, but then from every suffix, and in whole groups."""

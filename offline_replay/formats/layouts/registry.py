@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offline_replay.errors import warn
-from offline_replay.formats.layouts import dopamine, flat, shards
+from offline_replay.formats.layouts import dopamine, flat, shards, standalone
 from offline_replay.formats.layouts.layout import SUFFIX, CheckpointFiles, Layout
 from offline_replay.formats.location import Location
 from offline_replay.formats.rows import Header, RowReader
 from offline_replay.system.arrays import Array
 
 # Where a folder mixes them, the first wins.
-LAYOUTS = [dopamine.LAYOUT, flat.LAYOUT, shards.LAYOUT]
+LAYOUTS = [dopamine.LAYOUT, flat.LAYOUT, shards.LAYOUT, standalone.LAYOUT]
 _UNFINISHED = re.compile(rf"\.unfinished_ckpt\.{SUFFIX}")
 
 
@@ -45,6 +45,8 @@ def group_files(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]
     for name in sorted(names):  # so "x.gz" wins over a half-gunzipped "x"
         if marker := _UNFINISHED.fullmatch(name):
             unfinished.add(int(marker["suffix"]))
+        elif name.endswith(standalone.EXTENSION) and name[0] != "." and suffix_of(name) is None:
+            warn(f"{folder / name} is left out. Give it a name such as checkpoint-0.replay again.")
         for layout in LAYOUTS:
             if match := layout.match(name):
                 suffix, parts = int(match["suffix"]), match.groupdict()

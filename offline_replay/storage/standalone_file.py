@@ -1,0 +1,120 @@
+"""A mapped standalone file, whose parts are each checked before their first use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from offline_replay.errors import DatasetError
+from offline_replay.formats.location import Location
+from offline_replay.formats.rows import Header
+from offline_replay.formats.standalone_header import ALIGNMENT, RESTORE, parse_description
+from offline_replay.storage.mapping import map_file, mapped_checksum
+from offline_replay.storage.packed_file import PackedFile
+from offline_replay.system.arrays import Array
+from offline_replay.system.resources import require_memory
+
+
+class StandaloneFile(Mapping[str, Array]):
+    """The small columns by name, read-only. It takes one mapping, and no file descriptor."""
+
+    def __init__(self, location: Location, parts: dict[str, list[int]] | None = None) -> None:
+        """`parts` are those that the file had when another process opened it."""
+        if not location.is_local:
+            cause = "a standalone file is mapped into memory, so it cannot be read from a URL"
+            raise DatasetError(location, cause, "Copy it to a local or mounted disk")
+        self.location = location
+        with location.open() as file, location.explaining_failures():
+            self.content = map_file(file, os.fstat(file.fileno()).st_size)
+        self.description, end = parse_description(self.content.data, location)
+        if parts not in (None, self.description.parts):
+            raise changed_file(location)
+        self._offsets = {}
+        for name, (length, _) in self.description.parts.items():
+            self._offsets[name], end = end, end + _padded(length)
+        if (size := len(self.content)) != end:
+            fault = "truncated" if size < end else "too long"
+            raise self.damaged(f"it is {fault}: it has {size:,} bytes, not {end:,}")
+        self._columns: dict[str, Array] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandaloneFile, (self.location, self.description.parts)
+
+    def __deepcopy__(self, _memo: object) -> StandaloneFile:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.description.mapped)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.description.mapped)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.description.mapped
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._columns:
+            dtype, shape = self.description.mapped[name], self.header(name).shape
+            self._columns.setdefault(name, self.part(f"column:{name}").view(dtype).reshape(shape))
+        return self._columns[name]
+
+    def header(self, name: str) -> Header:
+        """Of a column as its source stored it."""
+        described = self.description
+        return Header((described.rows, *described.shapes[name]), np.dtype(described.dtypes[name]))
+
+    def stored_column(self, name: str) -> Array:
+        """A copy of the column, exactly as its source held it."""
+        header = self.header(name)
+        require_memory(2 * header.nbytes, self.location, "Use a machine with more memory")
+        column = self[name].astype(header.dtype)
+        rest, compressed = column[self.description.add_count :], self.part(f"unwritten:{name}").data
+        try:
+            if zstandard.frame_content_size(compressed) != rest.nbytes:
+                raise ValueError
+            rest.flat = np.frombuffer(zstandard.decompress(compressed), header.dtype)
+        except (zstandard.ZstdError, ValueError):
+            raise self.damaged(f"the unwritten rows of its {name} column are corrupt") from None
+        return column
+
+    def frames(self) -> PackedFile:
+        """These have a checksum for each block, so the part as a whole is not checked."""
+        if "frames" not in self._offsets:
+            raise self.damaged("it holds no frames")
+        start, (length, _) = self._offsets["frames"], self.description.parts["frames"]
+        packed = _EmbeddedFrames(Path(self.location.path), self.content[start : start + length])
+        if packed.description.header != self.header("observation"):
+            raise self.damaged("its frames do not match its description")
+        return packed
+
+    def part(self, name: str) -> Array:
+        start, (length, checksum) = self._offsets[name], self.description.parts[name]
+        if mapped_checksum(self.content[start : start + _padded(length)]) != checksum:
+            raise self.damaged(f"the checksum of its part {name!r} is wrong")
+        return self.content[start : start + length]
+
+    def check(self) -> None:
+        """Tests every byte."""
+        for name in self._offsets:
+            self.part(name)
+
+    def damaged(self, cause: str) -> DatasetError:
+        return DatasetError(self.location, cause, RESTORE)
+
+
+class _EmbeddedFrames(PackedFile):
+    def damaged(self, cause: str) -> DatasetError:
+        return DatasetError(self.path, f"its frames are damaged: {cause}", RESTORE)
+
+
+def changed_file(location: Location) -> DatasetError:
+    return DatasetError(location, "it changed after it was opened", "Open the dataset again")
+
+
+def _padded(length: int) -> int:
+    return length + -length % ALIGNMENT

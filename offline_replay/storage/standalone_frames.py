@@ -1,0 +1,85 @@
+"""The frames inside a standalone file, which have no source to be packed from again."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from offline_replay.storage.frames import (
+    USE_PACKED,
+    Frames,
+    MemoryFrames,
+    Placement,
+    placement_of,
+)
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.system.arrays import Array
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import require_memory
+
+_CHUNK_BYTES = 4 << 20
+
+
+class StandaloneFrames:
+    def __init__(self, whole: StandaloneFile) -> None:
+        self._whole, self.source, self.header = whole, whole.location, whole.header("observation")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandaloneFrames, (self._whole,)
+
+    @functools.cached_property
+    def _placement(self) -> Placement:
+        return placement_of(self._whole.frames())
+
+    def placement(self) -> Placement:
+        return self._placement
+
+    def repair(self) -> None:
+        raise self._whole.damaged("a block of its frames is damaged")
+
+    def blanks(self, slots: Array) -> Array:
+        blanks: Array = self._whole.frames().blanks()[slots]
+        return blanks
+
+    def knows_blanks(self) -> bool:
+        return True
+
+    def restricted(self, first: int, stop: int) -> Frames:
+        return self
+
+    def decoded(self, first: int, stop: int) -> Array:
+        # Imported late: Numba takes half a second to load.
+        from offline_replay.storage.frame_store import FrameStore
+
+        header, count = self.header, stop - first
+        require_memory(count * header.row_bytes, self.source, USE_PACKED)
+        store, step = FrameStore([self], np.zeros(1, int)), 1 + _CHUNK_BYTES // header.row_bytes
+        frames = np.empty((count, *header.shape[1:]), header.dtype)
+        with progress_bar(f"Reading {self.source.name}", count, "row") as bar:
+            for start in range(0, count, step):
+                slots = first + np.arange(start, min(start + step, count))
+                frames[start : start + step] = store.read(slots)
+                bar.update(len(slots))
+        return frames
+
+
+class DecodedFrames(MemoryFrames):
+    """A standalone file's frames, for storage="memory"."""
+
+    def __init__(self, packed: StandaloneFrames, array: Array | None = None) -> None:
+        super().__init__(packed.source, packed.header, array)
+        self._packed = packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._packed.__reduce__()
+
+    def blanks(self, slots: Array) -> Array:
+        return self._packed.blanks(slots)
+
+    def _unloaded(self) -> MemoryFrames:
+        return DecodedFrames(self._packed)
+
+    def _load(self) -> Array:
+        return self._packed.decoded(self._first, self._stop)
