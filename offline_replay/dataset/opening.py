@@ -51,8 +51,8 @@ def open_checkpoints(
                 if skip_bad and files.lacks_frames_of_its_own():
                     raise files.missing("observation")
                 checkpoint = open_checkpoint(files, storage)
-                if skip_bad and isinstance(checkpoint.columns, StandaloneFile):
-                    checkpoint.columns.check()
+                if skip_bad and checkpoint.standalone is not None:
+                    checkpoint.standalone.check()
                 checkpoints.append(checkpoint)
             except DatasetError as error:
                 if not skip_bad:
@@ -90,7 +90,7 @@ def warn_of_skipping(files: CheckpointFiles, error: DatasetError) -> None:
 
 def _require_room(opened: Sequence[Checkpoint], pending: Sequence[CheckpointFiles]) -> None:
     """One checkpoint's small columns always fit, but those of all 15,000 may not."""
-    if loaded := [one for one in opened if pending and not one.files.layout.is_standalone]:
+    if loaded := [one for one in opened if pending and one.standalone is None]:
         size = sum(column.nbytes for one in loaded for column in one.columns.values())
         remedy = "Open fewer checkpoints at a time, with games, runs or suffixes"
         require_memory(size * len(pending) // len(opened), pending[0].folder, remedy)
@@ -129,9 +129,7 @@ def _actions(outline: Outline) -> Array:
 
 def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Checkpoint]:
     """Reads all frames now: leaving a checkpoint out later would renumber the rows."""
-    sources = [
-        c.frames.source for c in checkpoints if c.frames and not c.files.layout.is_standalone
-    ]
+    sources = [c.frames.source for c in checkpoints if c.frames and c.standalone is None]
     results = pack_all(sources, keep_going=True) if storage == "packed" else map(_fault, sources)
     errors = {s: e for s, e in zip(sources, results, strict=True) if isinstance(e, DatasetError)}
     sound = []
