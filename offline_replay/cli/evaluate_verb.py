@@ -1,11 +1,15 @@
 """offline-replay evaluate"""
 
+from __future__ import annotations
+
 import argparse
 import json
-import statistics
-from pathlib import Path
 
-from offline_replay.cli.calling import call_with
+_SETTINGS = (
+    *("episodes", "steps", "epsilon", "seed", "max_steps_per_episode", "num_envs"),
+    *("video", "rom", "label"),
+)
+_EPISODES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,28 +17,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("run", nargs="?", help="a run's base_dir, or one of its checkpoints")
     where.add_argument("--base_dir", help="the same, as a flag")
-    add("--iteration", type=int, help="default: the last")
-    add("--episodes", type=int, default=10, help="default: %(default)s")
+    add("--iteration", type=iteration, help="a number, or best (default: the last)")
+    add("--episodes", type=int, help=f"default: {_EPISODES}")
+    add("--steps", type=int, help="in place of --episodes: whole games, until this many steps")
     add("--epsilon", type=float, help="share of random actions (default: the run's epsilon_eval)")
     add("--seed", type=int, default=0)
     add("--max_steps_per_episode", type=int, help="default: the run's")
+    add("--num_envs", type=int, default=16, help="episodes at a time (default: %(default)s)")
     add("--video", help="write the first episode to this .mp4 or .gif file")
-    add("--game", help="default: the run's")
+    add("--game", help="default: each of the run's")
     add("--rom", help="a ROM file to play in place of ALE's")
-    add("--json", action="store_true", help="print the scores as JSON")
+    add("--label", help="the scores' name in a report (default: after the run's)")
+    add("--out_dir", help="where to save the scores for a report (default: in the run)")
+    add("--json", action="store_true", help="print the scores as JSON, one line for each game")
+
+
+def iteration(text: str) -> int | str:
+    return text if text == "best" else int(text)
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.system.video import check_video_path
-    from offline_replay.training.evaluation import evaluate, load_trained
+    from offline_replay.training.evaluation import evaluate_run
 
-    video = None if args.video is None else check_video_path(args.video)
-    trained = call_with(load_trained, args, path=Path(args.run or args.base_dir))
-    scores = evaluate(trained, args.episodes, args.seed, args.max_steps_per_episode, video)
-    game, iteration = trained.task.name, trained.checkpoint.iteration
-    mean = statistics.fmean(scores)
-    if args.json:
-        print(json.dumps({"game": game, "iteration": iteration, "mean": mean, "scores": scores}))
-        return
-    print(f"{game}, iteration {iteration}: mean score {mean:.2f} in {len(scores)} episodes")
-    print("Scores:", *(f"{score:g}" for score in scores))
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    if args.episodes is None and args.steps is None:
+        settings["episodes"] = _EPISODES
+    path = args.run or args.base_dir or ""
+    for number, result in evaluate_run(path, args.iteration, args.game, args.out_dir, **settings):
+        game, mean, scores = result.game, result.mean, result.scores
+        if args.json:
+            print(json.dumps({"game": game, "iteration": number, "mean": mean, "scores": scores}))
+            continue
+        print(f"{game}, iteration {number}: mean score {mean:.2f} in {len(scores)} episodes")
+        print("Scores:", *(f"{score:g}" for score in scores))
+        if result.folder is not None:
+            print(f"Saved for `offline-replay report` in {result.folder}")

@@ -10,16 +10,16 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from offline_replay.errors import DatasetError, OfflineReplayError, require_positive
-from offline_replay.play.environments import Task, seed_environment
-from offline_replay.play.playing import require_play_settings, score_games
+from offline_replay.play.playing import require_play_settings
 from offline_replay.sampling.dataset import open_dataset
 from offline_replay.system.versions import Format
-from offline_replay.training.evaluation import evaluate, load_trained
+from offline_replay.training.evaluation import evaluate
 from offline_replay.training.experiment import train
-from offline_replay.training.recording import RandomPlayer, record
+from offline_replay.training.recording import record
 from offline_replay.training.results import read_results
-from offline_replay.training.tasks import task_environment
 
 GAME = "Breakout"
 _AGENTS = ("cql", "dqn")  # One worker each. The first shows its progress.
@@ -114,15 +114,17 @@ def _train(worker: int, base_dir: Path, seed: int, bindings: Sequence[str]) -> l
 
 
 def _score(worker: int, base_dir: Path, seed: int, episodes: int) -> list[float]:
-    trained = load_trained(base_dir / _AGENTS[worker], seed=seed)
-    return evaluate(trained, episodes, seed, show_progress=not worker)
+    from offline_replay.training.trained_runs import load_policy
+
+    policy = load_policy(base_dir / _AGENTS[worker])
+    return evaluate(policy, GAME, episodes, seed, show_progress=not worker).scores
 
 
 def _play_randomly(seed: int, episodes: int) -> list[float]:
-    environment = task_environment(Task(GAME))
-    seed_environment(environment, seed)
-    player = RandomPlayer(environment, seed)
-    return score_games(environment, player, episodes=episodes, max_steps=None, show_progress=False)
+    def unused(states: Any) -> Any:
+        return np.zeros(len(states), int)
+
+    return evaluate(unused, GAME, episodes, seed, 1, epsilon=1, show_progress=False).scores
 
 
 def _draw(base_dir: Path, means: dict[str, float]) -> None:

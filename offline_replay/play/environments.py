@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
-import tempfile
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import DatasetError, MissingFileError, UsageError
+from offline_replay.errors import UsageError
 from offline_replay.formats import games
+from offline_replay.play.atari import AtariGame, Preprocessing
 
 # Dopamine's interface: reset(), step(action), game_over, action_space and observation_space.
 Environment = Any
-_ROM_SIZES = range(2 << 10, (64 << 10) + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +23,15 @@ class Task:
 
     name: str
     full_action_set: bool = False
+
+    @classmethod
+    def named(cls, name: str, full_action_set: bool = False) -> Task:
+        """From a user's spelling."""
+        if not isinstance(name, str) or not name:
+            raise UsageError(
+                f"Name a game, such as Breakout, or a task, such as CartPole-v1, not {name!r}."
+            )
+        return cls(games.find_game(name) or name, bool(full_action_set))
 
     @property
     def is_atari(self) -> bool:
@@ -45,16 +53,44 @@ class GymnasiumTask:
             ) from None
         self.action_space = self.environment.action_space
         self.observation_space = self.environment.observation_space
-        self.game_over = False
+        self.name, self.game_over = name, False
+        self._seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
 
     def reset(self) -> Any:
-        self.game_over = False
-        return self.environment.reset()[0]
+        seed, self._seed, self.game_over = self._seed, None, False
+        return self.environment.reset(seed=seed)[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.environment.step(action)
         self.game_over = terminated or truncated
         return observation, float(reward), terminated, info
+
+
+def open_environment(
+    task: Task, rom: str | os.PathLike[str] | None, preprocessing: Preprocessing
+) -> Environment:
+    if task.is_atari:
+        path = None if rom is None else str(Path(rom).expanduser().absolute())
+        return AtariGame(task.name, task.full_action_set, path, preprocessing)
+    if rom is not None:
+        raise UsageError(f"A ROM was given, but {task.name} is not an Atari game.")
+    if task.full_action_set:
+        raise UsageError(f"The full action set is Atari's, and {task.name} is not an Atari game.")
+    return GymnasiumTask(task.name)
+
+
+def another(environment: Environment) -> Environment:
+    """A second one like it. Only our own kinds can be made again."""
+    if isinstance(environment, AtariGame):
+        return AtariGame(*environment.arguments)
+    return GymnasiumTask(environment.name)
+
+
+def is_ours(environment: Environment) -> bool:
+    return type(environment) in (AtariGame, GymnasiumTask)
 
 
 def action_count(environment: Environment) -> int:
@@ -68,16 +104,34 @@ def action_count(environment: Environment) -> int:
 
 def emulator(environment: Environment) -> Any:
     """The ALEInterface inside an environment, or None."""
+    if isinstance(environment, AtariGame):
+        return environment.ale
     return getattr(_innermost(environment), "ale", None)
 
 
-def seed_environment(environment: Environment, *entropy: int) -> None:
-    """Makes the episodes that follow a function of `entropy` alone."""
+def start_episode(environment: Environment, seed: int) -> Any:
+    """Returns the first observation. A user's environment is seeded if it wraps Gymnasium's."""
     import gymnasium
 
-    inner = getattr(environment, "environment", None)
-    if isinstance(inner, gymnasium.Env):
-        inner.reset(seed=int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+    if is_ours(environment):
+        environment.seed(seed)
+    elif isinstance(inner := getattr(environment, "environment", None), gymnasium.Env):
+        inner.reset(seed=seed)
+    return _as_logged(environment, environment.reset())
+
+
+def take_step(environment: Environment, action: Any) -> tuple[Any, float, bool, bool]:
+    """The observation, the reward, whether it is a terminal, and whether the game is over."""
+    observation, reward, terminal, _ = environment.step(action)
+    if terminal and (ale := emulator(environment)) is not None and ale.game_truncated():
+        terminal = False  # Dopamine's preprocessing calls the emulator's time limit a terminal.
+    over = bool(environment.game_over)
+    return _as_logged(environment, observation), float(reward), bool(terminal), over
+
+
+def _as_logged(environment: Environment, observation: Any) -> Any:
+    # A copy, because a task may write its next observation into the same array.
+    return observation[..., 0] if isinstance(environment, AtariGame) else np.array(observation)
 
 
 def picture(environment: Environment) -> Any:
@@ -95,20 +149,6 @@ def _innermost(environment: Environment) -> Any:
     return getattr(getattr(environment, "environment", None), "unwrapped", None)
 
 
-def use_rom(game: Any, rom_id: str, rom: Path) -> None:
-    """ALE ends the process on a ROM that it cannot place, so the checks come first."""
-    remedy = f"Give the path of a {rom_id}.bin"
-    if not rom.is_file():
-        raise MissingFileError(rom, "there is no such ROM file", remedy)
-    if rom.stat().st_size not in _ROM_SIZES:
-        raise DatasetError(rom, "it does not have the size of an Atari 2600 ROM", remedy)
-    if (known_as := game.ale.isSupportedROM(rom)) not in (None, rom_id):
-        raise DatasetError(rom, f"it is the ROM of {known_as}", remedy)
-
-    def load_game() -> None:
-        # ALE recognises a ROM whose checksum is new to it by the name of its file.
-        with tempfile.TemporaryDirectory() as folder:
-            game.ale.loadROM(str(shutil.copyfile(rom, Path(folder, f"{rom_id}.bin"))))
-
-    game.load_game = load_game  # Seeding calls it again.
-    load_game()
+def seed_environment(environment: Environment, *entropy: int) -> None:
+    """For the runner, until it holds an Arena."""
+    environment.entropy = entropy

@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+from offline_replay.dataset.checkpoint import Checkpoint
 from offline_replay.errors import warn
 from offline_replay.formats import games
 from offline_replay.play.environments import Task
@@ -13,8 +14,10 @@ LEGACY_ROM_MD5: dict[str, str] = json.loads(Path(__file__).with_suffix(".json").
 
 
 def warn_of_another_rom(dataset: Dataset, task: Task | None, rom: str | None) -> None:
-    """Data with no metadata of ours is taken to be the public dataset's."""
-    if not (task and task.is_atari) or all(entry.is_ours for entry in dataset.checkpoints):
+    if not (task and task.is_atari):
+        return
+    of_this_game = (entry for entry in dataset.checkpoints if entry.game in (None, "", task.name))
+    if not any(map(_is_public, of_this_game)):
         return
     from ale_py import roms
 
@@ -27,3 +30,13 @@ def warn_of_another_rom(dataset: Dataset, task: Task | None, rom: str | None) ->
             f"scores may not compare. Pass --rom with atari-py 0.2.5's {rom_id}.bin "
             f"(MD5 {expected})."
         )
+
+
+def _is_public(checkpoint: Checkpoint) -> bool:
+    """Data with no metadata of ours is taken to be the public dataset's. Imports say so."""
+    settings = checkpoint.metadata.settings
+    return (
+        not checkpoint.is_ours
+        or settings.get("played_on") == "atari-py 0.2.5"
+        or (settings.get("source") == "RLDS" and str(settings.get("name")).startswith("rlu_atari"))
+    )

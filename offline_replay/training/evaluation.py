@@ -1,109 +1,236 @@
-"""Builds a trained agent again from its checkpoint, with no data, and scores it."""
+"""Scores any policy under the baselines' protocol. It imports no framework of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import numbers
+import os
+import statistics
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import gin
-import numpy as np
+from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.play.atari import Preprocessing
+from offline_replay.play.environments import Environment, Task, open_environment
+from offline_replay.play.playing import (
+    EVALUATING,
+    MAX_STEPS,
+    NUM_ENVS,
+    Arena,
+    Rules,
+    require_play_settings,
+)
+from offline_replay.play.policies import PolicyWithMemory, require_policy
+from offline_replay.system.video import check_video_path, video_writer
+from offline_replay.training.policy import Policy, playing
+from offline_replay.training.results import FILE_NAME, read_results
+from offline_replay.training.saved_scores import save_scores, scores_folder
 
-from offline_replay.errors import UsageError, require_positive
-from offline_replay.formats import games
-from offline_replay.play import environments
-from offline_replay.play.environments import Environment, Task
-from offline_replay.play.playing import require_play_settings, score_games
-from offline_replay.system.video import video_writer
-from offline_replay.training import checkpoints
-from offline_replay.training.gin_files import load_gin, plain_errors
+if TYPE_CHECKING:
+    from offline_replay.training.trained_runs import TrainedRun
 
+_EPISODES, _ATARI_EPSILON = 30, 0.001
 _STEPS_A_SECOND = 15  # an Atari game's own speed
 
 
 @dataclasses.dataclass(frozen=True)
-class Trained:
-    agent: Any
-    environment: Environment
-    task: Task
-    checkpoint: checkpoints.TrainingCheckpoint
+class Evaluation:
+    """What `evaluate` found.
 
+    Args:
+        game: The ALE game or the Gymnasium id that was played.
+        scores: The unclipped score of each episode, in the order of their numbers.
+        folder: Where the scores were saved, or None.
+    """
 
-def load_trained(
-    path: Path,
-    *,
-    iteration: int | None = None,
-    game: str | None = None,
-    epsilon: float | None = None,
-    seed: int = 0,
-    rom: str | None = None,
-) -> Trained:
-    """This replaces the process's gin configuration with the run's."""
-    seed = require_play_settings(epsilon, seed)
-    checkpoint = checkpoints.find_checkpoint(path, iteration)
-    setup = checkpoint.setup
+    game: str
+    scores: list[float]
+    folder: Path | None = None
 
-    import offline_replay.stock  # noqa: F401
-    from offline_replay.adapters.dopamine.wrapped_buffer import Offline
-    from offline_replay.training.building import bound, create_agent, create_environment
-
-    gin.clear_config()
-    load_gin([], [setup.gin_config])
-    task = setup.task
-    if game is not None:
-        task = Task(games.find_game(game) or game, bool(task and task.full_action_set))
-    rom = rom or (setup.rom if task == setup.task else None)
-    with plain_errors():
-        factory = bound("FixedReplayRunner", "create_environment_fn")
-        environment = create_environment(task, rom, factory)
-        if environment is None:
-            raise UsageError("The run does not say which game it is for. Pass --game.")
-        task = task or Task(type(environment).__name__)
-        fits = np.prod(environment.observation_space.shape) == np.prod(setup.observation_shape)
-        if not fits or environments.action_count(environment) != setup.num_actions:
-            raise UsageError(
-                f"{task.name} does not have the {setup.num_actions} actions and the "
-                f"observations of shape {setup.observation_shape} that the agent was trained for."
-            )
-        kinds = [bound("FixedReplayRunner", name) for name in ("agent", "create_agent_fn")]
-        observations = (setup.observation_shape, np.dtype(setup.observation_dtype))
-        offline = Offline(seed, observations=observations)
-        agent = create_agent(environment, offline, None, *kinds)
-    checkpoints.load_weights(agent, checkpoint)
-    agent.eval_mode = True
-    if epsilon is not None:
-        agent.epsilon_eval = epsilon
-    return Trained(agent, environment, task, checkpoint)
+    @property
+    def mean(self) -> float:
+        """The mean of the scores."""
+        return statistics.fmean(self.scores)
 
 
 def evaluate(
-    trained: Trained,
-    episodes: int = 10,
+    policy: Callable[[Any], Any] | PolicyWithMemory,
+    game: str | None = None,
+    episodes: int | None = None,
     seed: int = 0,
+    num_envs: int = NUM_ENVS,
+    base_dir: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    *,
+    updates: int | None = None,
+    steps: int | None = None,
+    epsilon: float | None = None,
     max_steps_per_episode: int | None = None,
-    video: Path | None = None,
+    stack_size: int | None = None,
+    channels_first: bool = False,
+    full_action_set: bool | None = None,
+    sticky_actions: bool | None = None,
+    rom: str | os.PathLike[str] | None = None,
+    video: str | os.PathLike[str] | None = None,
     show_progress: bool = True,
-) -> list[float]:
-    """Game scores. `video` is an MP4 or GIF file for the first episode."""
-    limit = max_steps_per_episode
-    if limit is None:
-        limit = trained.checkpoint.setup.max_steps_per_episode or 27_000
-    require_positive(episodes=episodes, max_steps_per_episode=limit)
-    environments.seed_environment(trained.environment, seed, 0, 2)
-    with contextlib.ExitStack() as stack:
-        watch = None
-        if video is not None:
-            add_frame = stack.enter_context(video_writer(video, _STEPS_A_SECOND))
+) -> Evaluation:
+    """Plays a policy as the baselines are played, on all cores, and returns its scores.
 
-            def watch() -> None:
-                add_frame(environments.picture(trained.environment))
+    For a policy from `load_policy`, a setting that is left None is the run's own.
 
-        return score_games(
-            trained.environment,
-            trained.agent,
-            episodes=episodes,
-            max_steps=limit,
-            watch=watch,
-            show_progress=show_progress,
+    Args:
+        policy: A function from a batch of states to actions, or a `PolicyWithMemory`. It is
+            given NumPy arrays, unless it is a PyTorch module, which is given a tensor.
+        game: An ALE game or a Gymnasium id.
+        episodes: How many whole games to play. The default is 30.
+        seed: Episode k depends only on the seed and on k.
+        num_envs: How many episodes are played side by side. It does not change the scores.
+        base_dir: A folder in which to save the scores, for `offline-replay report`.
+        label: Their name in a report. The default is the name of `base_dir`.
+        updates: How long the policy was trained, which places the scores on a report's curves.
+        steps: In place of `episodes`, whole games are played until this many steps have passed.
+        epsilon: The share of random actions. The default is 0.001 on Atari, and otherwise 0.
+        max_steps_per_episode: A game is stopped after this many steps. The default is 27,000.
+        stack_size: How many observations make a state. The default is 4 on Atari, and otherwise 1.
+        channels_first: Puts the stack's axis first in a state, as the sampler's option does.
+        full_action_set: Whether actions are numbered in ALE's full set of 18.
+        sticky_actions: Whether Atari repeats the last action a quarter of the time, as by default.
+        rom: A ROM file to play, in place of ALE's.
+        video: An .mp4 or .gif file for the first episode.
+        show_progress: Shows a progress bar.
+
+    Example:
+        result = evaluate(lambda states: np.ones(len(states), int), "Pong", episodes=10)
+        print(result.mean, result.scores)
+    """
+    require_policy(policy)
+    seed = require_play_settings(epsilon, seed)
+    if episodes is not None and steps is not None:
+        raise UsageError("Give episodes or steps, not both.")
+    episodes = _EPISODES if episodes is None and steps is None else episodes
+    counts = {"episodes": episodes, "steps": steps, "stack_size": stack_size}
+    counts |= {"max_steps_per_episode": max_steps_per_episode}
+    require_positive(**{name: count for name, count in counts.items() if count is not None})
+    root = _checked_destination(base_dir, label, updates)
+    video = None if video is None else check_video_path(video)
+
+    run = policy.run if isinstance(policy, Policy) else None
+    task, environment = _set_up(run, game, full_action_set, rom, sticky_actions)
+    name = task.name if task else type(environment).__name__
+    own = (_ATARI_EPSILON, 4) if task and task.is_atari else (0.0, 1)
+    if isinstance(policy, Policy):
+        own = policy.epsilon, policy.stack_size
+        if channels_first or stack_size not in (None, policy.stack_size):
+            raise UsageError("A trained policy has its own stack_size and channels_first.")
+    rules = Rules(
+        (seed, 0, EVALUATING),
+        own[0] if epsilon is None else epsilon,
+        stack_size or own[1],
+        max_steps_per_episode or _step_limit(run),
+        bool(channels_first),
+    )
+    with (
+        contextlib.closing(Arena(environment, num_envs)) as arena,
+        contextlib.nullcontext() if video is None else video_writer(video, _STEPS_A_SECOND) as add,
+        playing(policy, environment, rules) as ready,
+    ):
+        scores = arena.scores(
+            *ready, episodes=episodes, steps=steps, watch=add, show_progress=show_progress
         )
+    if root is None:
+        return Evaluation(name, scores)
+    played = task.name if task else None
+    if run is not None:
+        changes = {
+            "epsilon": None if rules.epsilon == own[0] else epsilon,
+            "max_steps": None if rules.max_steps == _step_limit(run) else rules.max_steps,
+            "sticky_actions": sticky_actions,
+            "rom": None if rom is None else Path(rom).name,
+        }
+        own_label, own_updates = _place_in_reports(run, changes)
+        label, seed = label or own_label, run.checkpoint.setup.seed
+        updates = own_updates if updates is None else updates
+    try:
+        folder = save_scores(
+            root, played, label or root.parent.name, seed, int(updates or 0), scores
+        )
+    except DatasetError as error:  # They may have taken hours, so they are still returned.
+        warn(str(error))
+        return Evaluation(name, scores)
+    return Evaluation(name, scores, folder)
+
+
+def evaluate_run(
+    run: str,
+    iteration: int | Literal["best"] | None,
+    game: str | None,
+    out_dir: str | None,
+    **settings: Any,
+) -> Iterator[tuple[int, Evaluation]]:
+    """The command: scores a checkpoint on each of its games, and saves the scores in the run."""
+    from offline_replay.training.trained_runs import load_policy
+
+    if settings["video"] is not None:
+        check_video_path(settings["video"])
+    policy = load_policy(run, iteration, seed=settings["seed"])
+    assert policy.run is not None
+    checkpoint = policy.run.checkpoint
+    names = [game] if game else list(checkpoint.setup.games) or [None]
+    if len(names) > 1 and (settings["video"] or settings["rom"]):
+        raise UsageError("A video or a ROM is of one game, and the run has several. Pass --game.")
+    base_dir = out_dir or _base_dir(policy.run) or checkpoint.folder
+    for name in names:
+        yield checkpoint.iteration, evaluate(policy, name, base_dir=base_dir, **settings)
+
+
+def _checked_destination(
+    base_dir: str | os.PathLike[str] | None, label: str | None, updates: int | None
+) -> Path | None:
+    if label is not None and not (isinstance(label, str) and label.strip()):
+        raise UsageError(f"label must be some text, not {label!r}.")
+    if updates is not None and not (isinstance(updates, numbers.Integral) and updates >= 0):
+        raise UsageError(f"updates must be a whole number of at least 0, not {updates!r}.")
+    if base_dir is None and (label is not None or updates is not None):
+        raise UsageError("label and updates describe saved scores. Give a base_dir to save them.")
+    return None if base_dir is None else scores_folder(base_dir)
+
+
+def _set_up(
+    run: TrainedRun | None,
+    game: Any,
+    full_action_set: bool | None,
+    rom: str | os.PathLike[str] | None,
+    sticky_actions: bool | None,
+) -> tuple[Task | None, Environment]:
+    if run is not None:
+        chosen = run.task(game, full_action_set)
+        return chosen, run.environment(chosen, rom, sticky_actions)
+    task = Task.named(game, bool(full_action_set))
+    return task, open_environment(task, rom, Preprocessing.for_task(task.is_atari, sticky_actions))
+
+
+def _step_limit(run: TrainedRun | None) -> int:
+    return (run.checkpoint.setup.max_steps_per_episode if run else None) or MAX_STEPS
+
+
+def _base_dir(run: TrainedRun) -> Path | None:
+    """None for a checkpoint that has been copied out of its run."""
+    holder = run.checkpoint.folder.parent
+    return holder.parent if holder.name == "checkpoints" else None
+
+
+def _place_in_reports(run: TrainedRun, changes: dict[str, Any]) -> tuple[str, int]:
+    """A label and a count of updates. Scores that cannot stand for the run's own are set apart."""
+    label, history = run.checkpoint.setup.agent, run.checkpoint.iterations
+    updates = history[-1].updates
+    if (base_dir := _base_dir(run)) and (base_dir / FILE_NAME).exists():
+        results = read_results(base_dir)
+        label, history = results.config, results.iterations or history
+    notes = [f"{name}={value}" for name, value in changes.items() if value is not None]
+    if run.is_best:  # It took the whole run to find, which also lets a report pool the seeds.
+        notes, updates = ["best", *notes], history[-1].updates
+    if not notes and any(entry.eval_returns or entry.game_returns for entry in history):
+        notes = ["evaluated"]
+    return f"{label} ({', '.join(notes)})" if notes else label, updates

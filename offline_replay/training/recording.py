@@ -2,62 +2,32 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import itertools
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offline_replay.dataset.episode import Episode
 from offline_replay.errors import DatasetError, UsageError, require_positive
-from offline_replay.formats import games
 from offline_replay.formats.writing import publishing
 from offline_replay.formats.writing.writer import ReplayWriter
-from offline_replay.play import environments
 from offline_replay.play.environments import Environment, Task
-from offline_replay.play.playing import Player, play_game, require_play_settings
+from offline_replay.play.playing import RECORDING, Arena, Rules, Step, require_play_settings
+from offline_replay.play.schedule import Schedule
+from offline_replay.play.scripts import BreakoutScript
+from offline_replay.sampling.dataset import open_dataset
 from offline_replay.system.progress import progress_bar
+from offline_replay.training.policy import playing
 from offline_replay.training.tasks import task_environment
 
 POLICIES = ("random", "scripted")
 _DEFAULT_EPSILON = {"random": 1.0, "scripted": 0.1, "checkpoint": 0.01}
-
-
-class RandomPlayer:
-    def __init__(self, environment: Environment, seed: int) -> None:
-        self._actions = environment.action_space
-        self._actions.seed(seed)
-
-    def begin_episode(self, observation: Any) -> Any:
-        return self._actions.sample()
-
-    def step(self, reward: float, observation: Any) -> Any:
-        return self._actions.sample()
-
-
-class BreakoutScript:
-    """Serves, then keeps the paddle under the ball. It reads both from the console's memory."""
-
-    _NOOP, _FIRE, _RIGHT, _LEFT = range(4)
-    _PADDLE_X, _BALL_X, _BALL_Y = 72, 99, 101
-
-    def __init__(self, environment: Environment, epsilon: float, seed: int) -> None:
-        self._ale = environments.emulator(environment)
-        self._epsilon = epsilon
-        self._random = np.random.default_rng(seed)
-
-    def begin_episode(self, observation: Any) -> int:
-        return self.step(0.0, observation)
-
-    def step(self, reward: float, observation: Any) -> int:
-        if self._random.random() < self._epsilon:
-            return int(self._random.integers(4))
-        memory = self._ale.getRAM()
-        if memory[self._BALL_Y] == 0:
-            return self._FIRE
-        gap = int(memory[self._BALL_X]) - int(memory[self._PADDLE_X]) - 4
-        if abs(gap) < 6:
-            return self._NOOP
-        return self._RIGHT if gap > 0 else self._LEFT
+_NUM_ENVS = 4  # Few, because an episode waits in memory until those before it are written.
 
 
 def record(
@@ -76,6 +46,8 @@ def record(
     show_progress: bool = True,
 ) -> list[float]:
     """Plays a game, writes the play as replay logs, and returns the finished games' scores.
+
+    A recording that was stopped goes on when it is run again with the same arguments.
 
     Args:
         out_dir: The logs go in its folder replay_logs.
@@ -98,15 +70,20 @@ def record(
     policy = _checked_policy(policy, checkpoint)
     if epsilon is not None and policy == "random":
         raise UsageError("epsilon has no effect on the random policy. Choose another, or omit it.")
-    epsilon = _DEFAULT_EPSILON[policy] if epsilon is None else float(epsilon)
     seed = require_play_settings(epsilon, seed)
+    epsilon = _DEFAULT_EPSILON[policy] if epsilon is None else float(epsilon)
     folder = publishing.logs_folder(out_dir)
-    if any(folder.glob("*_ckpt.*.gz")) or any(folder.parent.glob("*_ckpt.*.gz")):
-        raise DatasetError(out_dir, "it already holds replay logs", "Record into a new folder")
+    settings = {"policy": policy, "epsilon": epsilon, "seed": seed, "steps": int(steps)}
+    settings |= {"max_steps_per_episode": int(max_steps_per_episode)}
+    earlier = _earlier_attempt(out_dir, folder, settings)
 
-    task, environment, player = _set_up(game, policy, checkpoint, epsilon, seed, rom)
-    clip = task.is_atari if clip_rewards is None else clip_rewards
-    environments.seed_environment(environment, seed)
+    task, environment, player = _set_up(game, policy, checkpoint, seed, rom)
+    clip = task.is_atari if clip_rewards is None else bool(clip_rewards)
+    if earlier and (earlier[0].game, earlier[0].checkpoint.rewards_clipped) != (task.name, clip):
+        raise _holds_other_logs(out_dir)
+    rules = Rules(
+        (seed, 0, RECORDING), epsilon, getattr(player, "stack_size", 1), max_steps_per_episode
+    )
     writer = ReplayWriter(
         folder,
         stack_size=4 if task.is_atari else 1,
@@ -116,25 +93,65 @@ def record(
         num_actions=getattr(environment.action_space, "n", None),
         full_action_set=task.full_action_set,
         rewards_clipped=clip,
-        settings={"policy": policy, "epsilon": epsilon, "seed": seed},
+        settings=settings,
     )
-    scores: list[float] = []
-    with writer, progress_bar(f"Recording {task.name}", steps, "step", show_progress) as bar:
-        while steps:
-            score = 0.0
-            for step in play_game(environment, player, max_steps_per_episode):
-                frame = step.observation[..., 0] if task.is_atari else step.observation
+    if earlier and not earlier[-1].has_end:
+        writer.mark_cut_start()
+    # What is already written is played again, which finds the place and the scores so far.
+    written = itertools.chain.from_iterable(episode.actions for episode in earlier)
+    scores, score = [], 0.0
+    with (
+        writer,
+        contextlib.closing(Arena(environment, _NUM_ENVS)) as arena,
+        playing(player, environment, rules) as ready,
+        progress_bar(f"Recording {task.name}", steps, "step", show_progress) as bar,
+    ):
+        played = _in_order(arena.play(*ready, Schedule(None, steps, max_steps_per_episode)))
+        for _, step in zip(range(steps), played, strict=False):
+            if (logged := next(written, None)) is None:
+                frame = step.observation
+                frame = frame[..., 0] if task.is_atari and frame.ndim == 3 else frame
                 reward = min(max(step.reward, -1.0), 1.0) if clip else step.reward
-                writer.add(frame, step.action, reward, step.terminal, step.timeout)
-                bar.update()
-                score += step.reward
-                steps -= 1
-                if step.game_over:
-                    scores.append(score)
-                if not steps:
-                    break
-        writer.end_episode(has_end=False)
+                timeout = step.game_over and not step.terminal
+                writer.add(frame, step.action, reward, step.terminal, timeout)
+            elif not np.array_equal(logged, step.action):
+                raise _holds_other_logs(out_dir)
+            bar.update()
+            score += step.reward
+            if step.game_over:
+                scores.append(score)
+                score = 0.0
     return scores
+
+
+def _in_order(steps: Iterable[Step]) -> Iterator[Step]:
+    """One episode after another, from steps that come interleaved."""
+    waiting: dict[int, collections.deque[Step]] = collections.defaultdict(collections.deque)
+    number = 0
+    for step in steps:
+        waiting[step.episode].append(step)
+        while waiting[number]:
+            yield (ready := waiting[number].popleft())
+            if ready.game_over:
+                del waiting[number]
+                number += 1
+
+
+def _earlier_attempt(out_dir: object, folder: Path, settings: dict[str, Any]) -> list[Episode]:
+    """The episodes of a stopped recording with these settings. Any other logs are refused."""
+    if publishing.finished_suffixes(folder.parent):
+        raise _holds_other_logs(out_dir)
+    if not (suffixes := publishing.finished_suffixes(folder)):
+        return []
+    if all(publishing.settings_of(folder, suffix) == settings for suffix in suffixes):
+        dataset = open_dataset(folder, suffixes=sorted(suffixes))
+        if len(dataset) < settings["steps"]:
+            return list(dataset.episodes)
+    raise _holds_other_logs(out_dir)
+
+
+def _holds_other_logs(out_dir: object) -> DatasetError:
+    return DatasetError(out_dir, "it already holds replay logs", "Record into a new folder")
 
 
 def _checked_policy(policy: str | None, checkpoint: object) -> str:
@@ -148,24 +165,17 @@ def _checked_policy(policy: str | None, checkpoint: object) -> str:
 
 
 def _set_up(
-    game: str | None,
-    policy: str,
-    checkpoint: str | os.PathLike[str] | None,
-    epsilon: float,
-    seed: int,
-    rom: str | None,
-) -> tuple[Task, Environment, Player]:
+    game: Any, policy: str, checkpoint: str | os.PathLike[str] | None, seed: int, rom: str | None
+) -> tuple[Task, Environment, Any]:
     if checkpoint is not None:
-        from offline_replay.training.evaluation import load_trained
+        from offline_replay.training.trained_runs import load_policy, name_of
 
-        trained = load_trained(Path(checkpoint), game=game, epsilon=epsilon, seed=seed, rom=rom)
-        return trained.task, trained.environment, trained.agent
-    if game is None:
-        raise UsageError("Name a game, such as Breakout, or a task, such as CartPole-v1.")
-    task = Task(games.find_game(game) or game)
+        trained = load_policy(checkpoint, seed=seed)
+        assert trained.run is not None
+        chosen = trained.run.task(game)
+        environment = trained.run.environment(chosen, rom)
+        return chosen or Task(name_of(chosen, environment)), environment, trained
+    task = Task.named(game)
     if policy == "scripted" and task.name != "Breakout":
         raise UsageError(f"The scripted policy plays Breakout only, not {task.name}.")
-    environment = task_environment(task, rom)
-    if policy == "scripted":
-        return task, environment, BreakoutScript(environment, epsilon, seed)
-    return task, environment, RandomPlayer(environment, seed)
+    return task, task_environment(task, rom), BreakoutScript() if policy == "scripted" else None

@@ -1,30 +1,40 @@
-"""The environment of a task, with Dopamine's preprocessing on Atari."""
+"""The environment of a task, as the gin configuration describes it."""
 
-from pathlib import Path
+import copy
+import sys
+from typing import Any
 
-from offline_replay.adapters.dopamine import compat
+import gin
+
 from offline_replay.errors import UsageError
-from offline_replay.formats import games
-from offline_replay.play.environments import Environment, GymnasiumTask, Task, use_rom
+from offline_replay.play.atari import Preprocessing
+from offline_replay.play.environments import Environment, Task, open_environment
+
+_ATARI_LIB = "dopamine.discrete_domains.atari_lib"
+_OBEYED = {
+    "create_atari_environment": ("game_name", "sticky_actions"),
+    "AtariPreprocessing": ("frame_skip", "terminal_on_life_loss", "screen_size"),
+}
 
 
 def task_environment(task: Task, rom: str | None = None) -> Environment:
-    """Gin bindings of create_atari_environment and AtariPreprocessing apply."""
-    if not task.is_atari:
-        if rom is not None:
-            raise UsageError(f"A ROM was given, but {task.name} is not an Atari game.")
-        return GymnasiumTask(task.name)
-    compat.repair()
-    import ale_py
-    import gymnasium
-    from dopamine.discrete_domains import atari_lib
+    return open_environment(task, rom, bound_preprocessing() if task.is_atari else Preprocessing())
 
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
-    environment = atari_lib.create_atari_environment(game_name=games.find_game(task.name))
-    game = environment.environment.unwrapped
-    if rom is not None:
-        use_rom(game, games.rom_id(task.name), Path(rom))
-    if task.full_action_set:
-        game._action_set = game.ale.getLegalActionSet()
-        game.action_space = gymnasium.spaces.Discrete(len(game._action_set))
-    return environment
+
+def bound_preprocessing() -> Preprocessing:
+    """From the bindings of create_atari_environment and AtariPreprocessing."""
+    if _ATARI_LIB not in sys.modules:  # Until it is imported, its names cannot be bound.
+        return Preprocessing()
+    settings: dict[str, Any] = {}
+    for name, obeyed in _OBEYED.items():
+        bindings = gin.get_bindings(f"{_ATARI_LIB}.{name}", resolve_references=False)
+        for parameter, value in copy.deepcopy(bindings).items():  # The copy evaluates macros.
+            if parameter in obeyed:
+                settings[parameter] = value
+            elif value is not None and value is not False:
+                raise UsageError(
+                    f"{name}.{parameter} is not supported. Remove the binding, or build the "
+                    "environment in a create_environment_fn of your own."
+                )
+    settings.pop("game_name", None)  # The runner reads it.
+    return Preprocessing(**settings)

@@ -1,0 +1,131 @@
+"""One Atari emulator, with the frames of Dopamine's preprocessing. It needs no framework."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive
+from offline_replay.formats import games
+from offline_replay.system.arrays import Array
+from offline_replay.system.extras import import_opencv
+
+_ROM_SIZES = range(2 << 10, (64 << 10) + 1)
+_STICKINESS = 0.25
+_LARGEST_SCREEN = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """The defaults are the published protocol. The names are Dopamine's."""
+
+    sticky_actions: bool = True
+    frame_skip: int = 4
+    terminal_on_life_loss: bool = False
+    screen_size: int = 84
+
+    def __post_init__(self) -> None:
+        require_positive(frame_skip=self.frame_skip, screen_size=self.screen_size)
+        if self.screen_size > _LARGEST_SCREEN:
+            raise UsageError(f"screen_size is at most {_LARGEST_SCREEN}, not {self.screen_size}.")
+        for name in ("sticky_actions", "terminal_on_life_loss"):
+            if getattr(self, name) not in (True, False):
+                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+    @classmethod
+    def for_task(cls, is_atari: bool, sticky_actions: bool | None) -> Preprocessing:
+        if sticky_actions is not None and not is_atari:
+            raise UsageError("sticky_actions is a setting of Atari games only. Leave it out.")
+        return cls() if sticky_actions is None else cls(sticky_actions)
+
+
+class AtariGame:
+    """Has the interface of Dopamine's AtariPreprocessing, and no time limit of its own.
+
+    ALE takes a seed only when it loads a ROM, which costs as much as 300 steps. The seed decides
+    nothing but which actions stick, so that is drawn here, and the emulator is deterministic.
+    """
+
+    def __init__(
+        self, game: str, full_action_set: bool, rom: str | None, preprocessing: Preprocessing
+    ) -> None:
+        import ale_py
+        from gymnasium import spaces
+
+        self.arguments = (game, full_action_set, rom, preprocessing)  # enough to make another
+        self.preprocessing, self._cv2 = preprocessing, import_opencv()
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no banner
+        self.ale = ale = ale_py.ALEInterface()
+        ale.setFloat("repeat_action_probability", 0.0)
+        if rom is None:
+            ale.loadROM(ale_py.roms.get_rom_path(games.rom_id(game)))
+        else:
+            _load_own_rom(ale, games.rom_id(game), Path(rom).expanduser())
+        self._as_loaded = ale.cloneState(include_rng=True)
+        self._actions = ale.getLegalActionSet() if full_action_set else ale.getMinimalActionSet()
+        self._held = self._no_action = ale_py.Action.NOOP
+        self._screens = [np.zeros(ale.getScreenDims(), np.uint8) for _ in range(2)]
+        self._random = random.Random()
+        self._lives = 0
+        size = preprocessing.screen_size
+        self.action_space = spaces.Discrete(len(self._actions))
+        self.observation_space = spaces.Box(0, 255, (size, size, 1), np.uint8)
+        self.game_over = False
+
+    def seed(self, seed: int) -> None:
+        self._random.seed(seed)
+
+    def reset(self) -> Array:
+        # Some games carry the console's memory through a reset, and with it the last episode.
+        self.ale.restoreState(self._as_loaded)
+        self.ale.reset_game()
+        self._held, self._lives, self.game_over = self._no_action, self.ale.lives(), False
+        self.ale.getScreenGrayscale(self._screens[0])
+        self._screens[1].fill(0)
+        return self._frame()
+
+    def step(self, action: int) -> tuple[Array, float, bool, dict[str, Any]]:
+        ale, rules, wanted = self.ale, self.preprocessing, self._actions[action]
+        reward = 0.0
+        for frames_left in reversed(range(rules.frame_skip)):
+            if not (rules.sticky_actions and self._random.random() < _STICKINESS):
+                self._held = wanted
+            reward += ale.act(self._held)
+            terminal = self.game_over = ale.game_over()
+            if rules.terminal_on_life_loss:
+                before, self._lives = self._lives, ale.lives()
+                terminal = terminal or self._lives < before
+            if frames_left < 2:
+                ale.getScreenGrayscale(self._screens[1 - frames_left])
+            if terminal:
+                break
+        if rules.frame_skip == 1:
+            self._screens[0].fill(0)
+        return self._frame(), reward, terminal, {}
+
+    def _frame(self) -> Array:
+        """The brighter of the last two screens at each pixel, made smaller."""
+        pooled = np.maximum(*self._screens, out=self._screens[0])
+        size = (self.preprocessing.screen_size,) * 2
+        frame: Array = self._cv2.resize(pooled, size, interpolation=self._cv2.INTER_AREA)
+        return frame[..., None]
+
+
+def _load_own_rom(ale: Any, rom_id: str, rom: Path) -> None:
+    """ALE ends the process on a ROM that it cannot place, so the checks come first."""
+    remedy = f"Give the path of a {rom_id}.bin"
+    if not rom.is_file():
+        raise MissingFileError(rom, "there is no such ROM file", remedy)
+    if rom.stat().st_size not in _ROM_SIZES:
+        raise DatasetError(rom, "it does not have the size of an Atari 2600 ROM", remedy)
+    if (known_as := ale.isSupportedROM(rom)) not in (None, rom_id):
+        raise DatasetError(rom, f"it is the ROM of {known_as}", remedy)
+    # ALE recognises a ROM whose checksum is new to it by the name of its file.
+    with tempfile.TemporaryDirectory() as folder:
+        ale.loadROM(str(shutil.copyfile(rom, Path(folder, f"{rom_id}.bin"))))

@@ -1,0 +1,106 @@
+"""What the loop asks of a policy, and adapters for plain functions and for Dopamine's agents."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from offline_replay.errors import UsageError
+from offline_replay.system.arrays import Array
+
+
+class TimeStep(NamedTuple):
+    """What a policy with memory is told. Each array has one row for each episode that must act.
+
+    Args:
+        states: Stacked observations, as in a sampled batch.
+        actions: The previous action, after any random choice. It is 0 before the first.
+        rewards: The unclipped reward for that action.
+        is_first: Whether the state is the first of its episode.
+        episodes: The episode's number, from 0.
+        envs: The environment that plays it, from 0 to `num_envs - 1`.
+        ram: On Atari, the 128 bytes of the console's memory. Elsewhere it is None.
+    """
+
+    states: Array
+    actions: Array
+    rewards: Array
+    is_first: Array
+    episodes: Array
+    envs: Array
+    ram: Array | None
+
+
+@runtime_checkable
+class PolicyWithMemory(Protocol):
+    """A policy that needs more than the states. `evaluate` accepts any object with this method."""
+
+    def select_actions(self, step: TimeStep) -> Any:
+        """Returns one action for each row of `step`."""
+
+
+Act = Callable[[TimeStep], Any]
+
+
+def require_policy(policy: Any) -> None:
+    if isinstance(policy, type) or not (callable(policy) or isinstance(policy, PolicyWithMemory)):
+        raise UsageError(
+            "A policy is a function from a batch of states to actions, or an object with a "
+            f"select_actions method, not {policy!r:.80}. For a training run, use load_policy."
+        )
+
+
+def acting(policy: Any, num_envs: int) -> Act:
+    """Any policy as a function of a TimeStep."""
+    if isinstance(policy, PolicyWithMemory):
+        return policy.select_actions
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(policy, torch.nn.Module):
+        policy = _on_tensors(torch, policy)
+
+    def act(step: TimeStep) -> Array:
+        # A compiled policy is compiled again for each shape, so batches come in a few sizes.
+        states, rows = step.states, len(step.states)
+        size = min(1 << (rows - 1).bit_length(), num_envs)
+        if size > rows:
+            states = states[np.arange(size) % rows]
+        return as_actions(policy(states), size)[:rows]
+
+    return act
+
+
+def _on_tensors(torch: Any, module: Any) -> Callable[[Array], Any]:
+    device = next((weights.device for weights in module.parameters()), None)
+
+    def call(states: Array) -> Any:
+        with torch.no_grad():
+            return module(torch.as_tensor(states, device=device))
+
+    return call
+
+
+def as_actions(returned: Any, rows: int) -> Array:
+    """From a list, or from any framework's array on any device."""
+    actions = np.asarray(returned.detach().cpu() if hasattr(returned, "detach") else returned)
+    if actions.shape[:1] != (rows,):
+        raise UsageError(
+            f"The policy was given {rows} states, and must return one action for each, "
+            f"but it returned {type(returned).__name__} of shape {actions.shape}."
+        )
+    return actions
+
+
+class OneAtATime:
+    """A Dopamine agent, which stacks its own frames and so plays in one environment only."""
+
+    def __init__(self, agent: Any, observation_shape: tuple[int, ...]) -> None:
+        self._agent, self._shape = agent, observation_shape
+
+    def select_actions(self, step: TimeStep) -> list[Any]:
+        observation = step.states[0, ..., -1].reshape(self._shape)
+        if step.is_first[0]:
+            return [self._agent.begin_episode(observation)]
+        return [self._agent.step(float(step.rewards[0]), observation)]
