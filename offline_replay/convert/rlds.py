@@ -2,26 +2,28 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offline_replay.convert import imports
 from offline_replay.convert.foreign_episodes import ColumnPicker, SuffixSet
+from offline_replay.convert.unplugged.episodes import PUBLIC_MARK, EpisodesInOrder
 from offline_replay.errors import (
     DatasetError,
     MissingFileError,
     UsageError,
     explaining,
-    require_positive,
     warn,
 )
 from offline_replay.formats import games
 from offline_replay.formats.episode_record import EpisodeRecord
+from offline_replay.formats.web import without_credentials
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
 
@@ -42,6 +44,7 @@ def import_rlds(
     game: str | None = None,
     stack_size: int | None = None,
     rows_per_suffix: int = 1_000_000,
+    format: str = "dopamine",
 ) -> imports.ImportReport:
     """Writes an RLDS dataset as replay logs. A `checkpoint_id` becomes the suffix.
 
@@ -49,18 +52,26 @@ def import_rlds(
         source: A local folder that TensorFlow Datasets has prepared.
         splits: Which splits to import. The default is all.
         last_step: "drop" or "keep" each episode's last step, which in RLDS holds only the final
-            observation. "auto" keeps it where `episode_return` counts its reward.
+            observation. "auto" keeps it in the rlu_atari datasets, where it is a real step, and
+            wherever `episode_return` counts its reward.
         out_dir: The logs go in its folder replay_logs. A second call reuses finished suffixes.
         observation_key, action_key: The part of a nested observation or action to train on.
         game: The Atari game, where the source does not tell.
         stack_size: The stack that episodes are padded for: by default 4 for grey frames, else 1.
         rows_per_suffix: How many rows a suffix may have.
+        format: "dopamine", or "packed" for standalone packed files in `out_dir` itself.
     """
     if last_step not in LAST_STEP:
         raise UsageError(f"last_step must be one of {', '.join(LAST_STEP)}, not {last_step!r}.")
-    require_positive(rows_per_suffix=rows_per_suffix)
+    imports.check_options(
+        stack_size=stack_size,
+        rows_per_suffix=rows_per_suffix,
+        game=game,
+        observation_key=observation_key,
+        action_key=action_key,
+    )
     path = _version_folder(source)
-    folder = imports.logs_folder(out_dir, path)
+    folder = imports.logs_folder(out_dir, path, format)
     reader = _Reader(path, last_step, ColumnPicker(path, observation_key, action_key))
     chosen = reader.choose(splits)
     recipe = {
@@ -74,28 +85,71 @@ def import_rlds(
         "splits": chosen if reader.mixes_checkpoints else None,
     }
     settings = {"source": SOURCE, "name": reader.info.full_name, "recipe": recipe}
+    facts: dict[str, Any] = {"game": recipe["game"], "settings": settings}
+    if reader.is_dqn_replay:
+        facts |= {"rewards_clipped": True, "settings": settings | PUBLIC_MARK}
     with (
         imports.earlier_work(folder, SOURCE, recipe) as earlier,
-        SuffixSet(path, folder, stack_size, game=recipe["game"], settings=settings) as suffixes,
+        SuffixSet(path, folder, stack_size, format, **facts) as suffixes,
     ):
+        _require_digests(folder, earlier, reader.is_dqn_replay)
         written: dict[int, dict[str, Any]] = {}
-        for split in chosen:
-            done = {n: kept for n, kept in earlier.items() if kept.get("split") == split}
+        # Splits that share checkpoints are imported as one.
+        for group in [chosen] if reader.mixes_checkpoints else [[split] for split in chosen]:
+            marks = {"split": ",".join(group), "content": reader.digest(group)}
+            done = {n: kept for n, kept in earlier.items() if kept.get("split") == marks["split"]}
+            if others := [n for n, kept in done.items() if kept["content"] != marks["content"]]:
+                cause = f"its suffix {others[0]} was imported from other content"
+                raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
             if not reader.has_checkpoints:
                 start = max((kept["next_episode"] for kept in done.values()), default=0)
-                episodes = ((n, episode) for n, _, episode in reader.episodes(split, start))
+                episodes = ((one.position, one.episode) for one in reader.episodes(group[0], start))
                 first = max([*earlier, *suffixes.finished], default=-1) + 1
-                suffixes.add_in_order(episodes, first, rows_per_suffix, split=split)
+                suffixes.add_in_order(episodes, first, rows_per_suffix, **marks)
             elif reader.mixes_checkpoints or not done:
-                for _, checkpoint, episode in reader.episodes(split, 0):
-                    if checkpoint not in earlier:
-                        suffixes.add(checkpoint, episode, split=split)
-                if not reader.mixes_checkpoints:
-                    suffixes.finish()
+                found = itertools.chain.from_iterable(reader.episodes(split, 0) for split in group)
+                wanted = (one for one in found if one.checkpoint not in earlier)
+                if reader.is_dqn_replay:
+                    _add_in_order_of_play(wanted, suffixes, folder, marks)
+                else:
+                    for one in wanted:
+                        suffixes.add(one.checkpoint, one.episode, **marks)
+                suffixes.finish()
             written |= done
-        suffixes.finish()
         reader.warn_of_losses()
         return imports.report(path, folder, written | suffixes.finished, earlier)
+
+
+def _require_digests(folder: Path, earlier: Mapping[int, Mapping[str, Any]], is_dqn: bool) -> None:
+    for suffix in (n for n, kept in earlier.items() if "content" not in kept):
+        if not is_dqn:
+            raise imports.imported_without_digest(folder, suffix)
+        cause = (
+            f"an earlier release imported its suffix {suffix}, and it dropped real last steps "
+            "and took fragments for whole episodes"
+        )
+        raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
+
+
+class _Found(NamedTuple):
+    position: int  # in its split
+    checkpoint: int
+    number: int  # in its checkpoint
+    episode: EpisodeRecord
+
+
+def _add_in_order_of_play(
+    found: Iterable[_Found], suffixes: SuffixSet, folder: Path, marks: Mapping[str, Any]
+) -> None:
+    with EpisodesInOrder(folder) as episodes:
+        for _, checkpoint, number, episode in found:
+            episodes.add(checkpoint, number, episode.columns, episode.terminated)
+        with progress_bar("Writing", len(episodes), "episode") as bar:
+            for checkpoint, its_episodes in itertools.groupby(episodes, key=lambda pair: pair[0]):
+                for _, episode in its_episodes:
+                    suffixes.add(checkpoint, episode, **marks)
+                    bar.update()
+                suffixes.finish()
 
 
 class _Reader:
@@ -113,9 +167,9 @@ class _Reader:
         self.has_checkpoints = "checkpoint_id" in self.info.features
         one_a_split = all(re.fullmatch(r"checkpoint_\d+", split) for split in self.info.splits)
         self.mixes_checkpoints = self.has_checkpoints and not one_a_split
-        self._is_dqn_replay = self.info.name.startswith("rlu_atari")
+        self.is_dqn_replay: bool = self.info.name.startswith("rlu_atari")
         config = (self.info.config_name or "").partition("_run_")[0]
-        self.game = games.find_game(config) if self._is_dqn_replay else None
+        self.game = games.find_game(config) if self.is_dqn_replay else None
 
     def choose(self, splits: Sequence[str] | None) -> list[str]:
         known = sorted(self.info.splits)
@@ -130,16 +184,27 @@ class _Reader:
                     raise MissingFileError(file, "this part of the dataset is missing", remedy)
         return list(dict.fromkeys(chosen))
 
-    def episodes(self, split: str, start: int) -> Iterator[tuple[int, int, EpisodeRecord]]:
-        """Each episode's number in the split, its checkpoint id, and its steps, in file order."""
+    def digest(self, splits: Sequence[str]) -> str:
+        files = (file for split in splits for file in self.info.splits[split].filepaths)
+        return imports.digest_of(map(Path, files))
+
+    def episodes(self, split: str, start: int) -> Iterator[_Found]:
+        """In the order of the files."""
         total = self.info.splits[split].num_examples
         with progress_bar(f"Importing {split}", total - start, "episode") as bar:
-            for number, example in enumerate(self._examples(split, start, total), start):
+            for position, example in enumerate(self._examples(split, start, total), start):
                 if (episode := self._episode(example)) is not None:
-                    yield number, int(example.get("checkpoint_id", 0)), episode
+                    checkpoint = int(example.get("checkpoint_id", 0))
+                    number = int(example.get("episode_id", position))
+                    yield _Found(position, checkpoint, number, episode)
                 bar.update()
 
     def warn_of_losses(self) -> None:
+        if self.is_dqn_replay and not self.has_checkpoints:
+            warn(
+                f"{self._path}: this version has no checkpoint_id, so its episodes stay shuffled "
+                "and cut starts are not marked."
+            )
         if self._rewards_dropped:
             warn(
                 f"{self._path}: {self._rewards_dropped:,} episodes have a reward in their last "
@@ -155,7 +220,7 @@ class _Reader:
             steps = episode["steps"]
             if hasattr(steps, "batch"):
                 steps = steps.batch(_WHOLE_EPISODE).get_single_element()
-            kept = ("checkpoint_id", "episode_return")
+            kept = ["checkpoint_id", "episode_return"] + ["episode_id"] * self.is_dqn_replay
             return {"steps": steps} | {name: episode[name] for name in kept if name in episode}
 
         if start >= total:
@@ -188,14 +253,17 @@ class _Reader:
             terminated=terminated,
             has_start=bool(steps.get("is_first", [True])[0]),
             # The DQN logs store time-outs as terminals, so any other end is a checkpoint's edge.
-            has_end=terminated or (ends and not self._is_dqn_replay),
+            has_end=terminated or (ends and not self.is_dqn_replay),
         )
         self._empty_episodes += not len(episode)
         return episode if len(episode) else None
 
     def _keeps_last(self, rewards: Any, example: dict[str, Any]) -> bool:
-        if self._last_step != "auto" or "episode_return" not in example:
+        if self._last_step != "auto":
             return self._last_step == "keep"
+        # In the DQN logs the last row is the step that ended the episode, whatever RLDS says.
+        if self.is_dqn_replay or "episode_return" not in example:
+            return self.is_dqn_replay
         unexplained = example["episode_return"] - rewards[:-1].sum(dtype=np.float64)
         return bool(np.all(np.abs(unexplained - rewards[-1]) < 1e-2 * np.abs(rewards[-1])))
 
@@ -219,7 +287,9 @@ def _without_the_public_bucket() -> Iterator[None]:
 def _version_folder(source: str | os.PathLike[str]) -> Path:
     """The one folder with a dataset_info.json, at or under `source`."""
     if "://" in str(source):
-        raise UsageError(f"{source} is a URL. Copy the dataset to a local folder first.")
+        raise UsageError(
+            f"{without_credentials(str(source))} is a URL. Copy it to a local folder first."
+        )
     path = Path(source).expanduser().absolute()
     for depth in range(4):  # the root, a dataset, a config, a version
         found = sorted(file.parent for file in path.glob("*/" * depth + "dataset_info.json"))

@@ -1,12 +1,15 @@
 """Imports of datasets that TensorFlow Datasets itself wrote."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, DatasetWarning, import_rlds
+from offline_replay import DatasetError, DatasetWarning, import_rlds, open_dataset
 from offline_replay.cli.main import main
+from offline_replay.convert.unplugged import catalogue
+from offline_replay.formats.location import Location
 from tests import written_logs
 
 RNG = np.random.default_rng(0)
@@ -57,22 +60,22 @@ def steps(observations, actions, rewards, terminal=True, first=True, last=True, 
     ]
 
 
-def atari_episode(checkpoint, rewards, terminal=True):
+def atari_episode(checkpoint, number, rewards, terminal=True):
     frames = RNG.integers(0, 256, (len(rewards), 84, 84, 1), np.uint8)
     return {
         "steps": steps(frames, RNG.integers(0, 6, len(rewards)), rewards, terminal),
         "checkpoint_id": checkpoint,
-        "episode_id": 0,
+        "episode_id": number,
         "episode_return": sum(rewards),
     }
 
 
 ATARI = [
-    atari_episode(0, [0, 1, 1, 0]),
-    atari_episode(0, [1, 0, -1]),  # the return shows that this last step was played
-    atari_episode(0, [0, 0, 1, 0, 0], terminal=False),
-    atari_episode(7, [1, 0]),
-    atari_episode(7, [0, 1, 0]),
+    atari_episode(0, 0, [0, 1, 1, 0]),
+    atari_episode(0, 2, [1, 0, -1]),
+    atari_episode(0, 10, [0, 0, 1, 0, 0], terminal=False),
+    atari_episode(7, 0, [1]),
+    atari_episode(7, 1, [0, 1, 0]),
 ]
 
 
@@ -90,42 +93,84 @@ def ordered(tfds, tmp_path_factory):
 
 def assert_is_the_atari_data(folder):
     episodes = written_logs.episodes(folder)
-    assert [(e.suffix, len(e["action"]), e.end) for e in episodes] == [
-        (0, 3, "terminal"),
-        (0, 3, "terminal"),
-        (0, 4, "cut"),
-        (7, 1, "terminal"),
-        (7, 2, "terminal"),
+    assert [(e.suffix, e.start, e.end) for e in episodes] == [
+        (0, "start", "terminal"),
+        (0, "start", "terminal"),
+        (0, "start", "cut"),
+        (7, "cut", "terminal"),
+        (7, "start", "terminal"),
     ]
     for episode, source in zip(episodes, ATARI, strict=True):
-        kept = source["steps"][: len(episode["action"])]
+        kept = source["steps"]
         np.testing.assert_array_equal(
             episode["observation"], [s["observation"][..., 0] for s in kept]
         )
         assert episode["action"].tolist() == [step["action"] for step in kept]
         assert episode["reward"].tolist() == [step["reward"] for step in kept]
         assert episode["reward"].sum() == source["episode_return"]
-    assert written_logs.metadata(folder, 7)["game"] == "Pong"
+    metadata = written_logs.metadata(folder, 7)
+    assert (metadata["game"], metadata["settings"]["played_on"]) == ("Pong", "atari-py 0.2.5")
 
 
 def test_checkpoint_ids_become_suffixes_and_finished_ones_are_reused(ordered, tmp_path):
     assert main(["import", "rlds", ordered, str(tmp_path), "--splits=checkpoint_07"]) == 0
     report = import_rlds(ordered, tmp_path)
-    assert (report.suffixes, report.reused, report.steps) == ((0, 7), (7,), 13)
+    assert (report.suffixes, report.reused, report.steps) == ((0, 7), (7,), 16)
     assert_is_the_atari_data(report.folder)
 
 
-def test_checkpoints_that_share_a_split_are_sorted_out(tfds, tmp_path):
-    splits = {"train": [ATARI[n] for n in (3, 0, 1, 4, 2)]}
+@pytest.mark.parametrize(
+    "order", [{"train": (4, 2, 0, 3, 1)}, {"checkpoint_00": (2, 0, 1), "checkpoint_07": (4, 3)}]
+)
+def test_the_shuffled_editions_get_their_order_back(tfds, tmp_path, order):
+    splits = {split: [ATARI[n] for n in numbers] for split, numbers in order.items()}
     prepare_atari(tfds, tmp_path / "tfds", "rlu_atari_mixed", splits)
     assert_is_the_atari_data(import_rlds(tmp_path / "tfds", tmp_path / "out").folder)
+
+
+def test_packed_files_can_be_written(ordered, tmp_path):
+    import_rlds(ordered, tmp_path, splits="checkpoint_07", format="packed")
+    episodes = open_dataset(tmp_path).episodes
+    assert [(len(e), e.has_start) for e in episodes] == [(1, False), (3, True)]
+    assert not list(tmp_path.rglob("*.gz"))
+
+
+def test_a_repeated_import_refuses_other_content_and_a_released_import(ordered, tmp_path):
+    copy, out = shutil.copytree(ordered, tmp_path / "copy"), tmp_path / "out"
+    folder = import_rlds(ordered, out, splits="checkpoint_07").folder
+    assert import_rlds(copy, out, splits="checkpoint_07").reused == (7,)
+    first, second = sorted(copy.glob("*checkpoint_07.tfrecord*"))
+    first.write_bytes(second.read_bytes())
+    with pytest.raises(DatasetError, match="suffix 7 was imported from other content"):
+        import_rlds(copy, out, splits="checkpoint_07")
+
+    metadata = written_logs.metadata(folder, 7)
+    del metadata["settings"]["content"], metadata["settings"]["played_on"]
+    (folder / "metadata_ckpt.7.json").write_text(json.dumps(metadata))
+    with pytest.raises(DatasetError, match=r"earlier release .* dropped real last steps"):
+        import_rlds(ordered, out)
+
+
+def test_the_shards_that_download_asks_for_are_those_of_tensorflow_datasets(tfds):
+    from tensorflow_datasets.rl_unplugged import atari_utils, rlu_common
+    from tensorflow_datasets.rl_unplugged.rlu_atari.rlu_atari import RluAtari
+
+    theirs = [
+        rlu_common.filename(atari_utils.file_prefix("/root", config.run, config.game), count, n)
+        for config in atari_utils.builder_configs()
+        for count in [atari_utils.num_shards(config.game, RluAtari._SHARDS)]
+        for n in range(count)
+    ]
+    shards = (s for game in catalogue.GAMES for s in catalogue.published(game, Location("/root")))
+    assert [str(shard.location) for shard in shards] == theirs
+    assert catalogue.ADDRESS.endswith(RluAtari._INPUT_FILE_PREFIX.removeprefix("gs:/"))
 
 
 def test_the_bucket_stays_off_in_a_release_that_has_it_on(ordered, tmp_path, monkeypatch):
     from tensorflow_datasets.core.utils import gcs_utils
 
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", False)  # `exists` still fails the test
-    assert import_rlds(ordered, tmp_path, splits=["checkpoint_07"]).steps == 3
+    assert import_rlds(ordered, tmp_path, splits=["checkpoint_07"]).steps == 4
 
 
 @pytest.mark.parametrize(("damage", "message"), [("cut", "cannot read it"), ("gone", "missing")])

@@ -1,0 +1,1 @@
+"""RL Unplugged's edition of the DQN Replay Dataset."""

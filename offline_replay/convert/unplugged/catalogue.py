@@ -1,0 +1,88 @@
+"""Which shards there are: those that were published, and those in a folder."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+
+from offline_replay.errors import DatasetError, MissingFileError, UsageError
+from offline_replay.formats import games
+from offline_replay.formats.location import Location
+
+ADDRESS = "https://storage.googleapis.com/rl_unplugged/atari_episodes_ordered"
+GAMES = (
+    *("Alien", "Amidar", "Assault", "Asterix", "Atlantis", "BankHeist", "BattleZone", "BeamRider"),
+    *("Boxing", "Breakout", "Carnival", "Centipede", "ChopperCommand", "CrazyClimber"),
+    *("DemonAttack", "DoubleDunk", "Enduro", "FishingDerby", "Freeway", "Frostbite", "Gopher"),
+    *("Gravitar", "Hero", "IceHockey", "Jamesbond", "Kangaroo", "Krull", "KungFuMaster"),
+    *("MsPacman", "NameThisGame", "Phoenix", "Pong", "Pooyan", "Qbert", "Riverraid", "RoadRunner"),
+    *("Robotank", "Seaquest", "SpaceInvaders", "StarGunner", "TimePilot", "UpNDown"),
+    *("VideoPinball", "WizardOfWor", "YarsRevenge", "Zaxxon"),
+)
+_ONE_SHARD_SHORT = ("Carnival", "Gravitar", "StarGunner")
+_NAME = re.compile(r"run_([0-9]{1,9})-([0-9]{5})-of-[0-9]{5}(?:\.gz)?")
+_MAX_DEPTH = 3  # a copy of the bucket, its editions, their games
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """The file of one checkpoint."""
+
+    location: Location
+    game: str
+    run: str
+    suffix: int
+
+    @property
+    def folder(self) -> Location:
+        return self.location.parent
+
+
+def published(game: str, mirror: Location) -> list[Shard]:
+    """All of a game's shards. Nothing is looked up."""
+    found = games.find_game(game) if isinstance(game, str) else None
+    if found is None or found not in GAMES:
+        raise UsageError(f"RL Unplugged has no game {game!r:.80}. Choose from: {', '.join(GAMES)}.")
+    count = 49 if found in _ONE_SHARD_SHORT else 50
+    return [
+        Shard(mirror / found / f"run_{run}-{suffix:05}-of-{count:05}", found, run, suffix)
+        for run in "12345"
+        for suffix in range(count)
+    ]
+
+
+def at_hand(source: Location, game: str | None) -> list[Shard]:
+    """The shards at or under `source`. A `game` picks one, and names those in unnamed folders."""
+    wanted = None if game is None else games.find_game(games.rom_id(game))
+    is_shard = _NAME.fullmatch(source.name) or (source.is_local and os.path.isfile(source.path))
+    shards: dict[tuple[str, int, int], Shard] = {}
+    others = set()
+    for file in [source] if is_shard else _shard_files(source, _MAX_DEPTH):
+        if (name := _NAME.fullmatch(file.name)) is None:
+            remedy = "Give it its published name, as in run_1-00000-of-00050"
+            raise DatasetError(file, "its name does not tell its run and checkpoint", remedy)
+        own = games.find_game(file.parent.name) or wanted
+        if own is None:
+            raise DatasetError(file, "its folder is not named after a game", "Name it with --game")
+        if wanted not in (None, own):
+            others.add(own)
+            continue
+        shard = Shard(file, own, str(int(name[1])), int(name[2]))
+        if (twin := shards.setdefault((own, int(name[1]), shard.suffix), shard)) != shard:
+            cause = f"it is the same game, run and checkpoint as {twin.location}"
+            raise DatasetError(file, cause, "Name one copy, and one edition")
+    if others and not shards:
+        choices = f"Choose from: {', '.join(sorted(others))}"
+        raise MissingFileError(source, f"it holds no shards of {wanted}", choices)
+    if not shards:
+        remedy = "Name a folder with files such as run_1-00000-of-00050, or one above it"
+        raise MissingFileError(source, "it holds no shards", remedy)
+    return [shards[key] for key in sorted(shards)]
+
+
+def _shard_files(folder: Location, depth: int) -> Iterator[Location]:
+    for name, is_folder in sorted(folder.list().items()):
+        if not is_folder and _NAME.fullmatch(name):
+            yield folder / name
+        elif is_folder and depth and not name.startswith("."):
+            yield from _shard_files(folder / name, depth - 1)

@@ -1,0 +1,127 @@
+"""Streams one shard into one packed suffix."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offline_replay.convert import imports
+from offline_replay.convert.unplugged.catalogue import Shard
+from offline_replay.convert.unplugged.episodes import PUBLIC_MARK, EpisodesInOrder
+from offline_replay.convert.unplugged.png_frames import PngError, PngFrames
+from offline_replay.convert.unplugged.records import Records
+from offline_replay.errors import DatasetError, warn
+from offline_replay.formats.byte_stream import ByteStream
+from offline_replay.formats.location import Location
+from offline_replay.formats.writing.writer import add_record
+from offline_replay.system.all_cores import OnProgress
+
+SOURCE = "RL Unplugged"
+
+_READ, _WRITTEN = 0.6, 0.7  # the share of the work that is done by then; the rest is packing
+_LISTS = {
+    "observations": "bytes",
+    "actions": "integers",
+    "clipped_rewards": "floats",
+    "discounts": "floats",
+}
+
+
+def convert(
+    shard: Shard, folder: Path, recipe: Mapping[str, Any], on_progress: OnProgress
+) -> dict[str, Any]:
+    """Gives the settings that the suffix was written with."""
+    done = 0.0
+    location = shard.location.calling_while_waiting(lambda: on_progress(done))
+    size = location.size()
+    settings: dict[str, Any] = {
+        "source": SOURCE,
+        "recipe": recipe,
+        "shard": str(location),
+        **PUBLIC_MARK,
+    }
+    with EpisodesInOrder(folder) as episodes:
+        with ByteStream(location) as stream:
+            records, strays = Records(stream), set()
+            for features in records:
+                try:
+                    strays.add(_add(features, shard.suffix, records.number, episodes))
+                except _NotAnEpisodeError as error:
+                    raise stream.damaged(f"record {records.number} {error}") from None
+                del features  # before the next is read
+                done = _READ * min(1, stream.source_bytes_read / size) if size else 0
+                on_progress(done)
+            settings.update(checksum=records.checksum, bytes=stream.source_bytes_read)
+        if strays := strays - {shard.suffix}:
+            warn(
+                f"{location} also holds episodes of checkpoint {min(strays)}. "
+                f"All of its episodes are kept, in suffix {shard.suffix}."
+            )
+        with imports.writing_suffix(
+            folder,
+            shard.suffix,
+            "packed",
+            on_progress=lambda fraction: on_progress(_WRITTEN + (1 - _WRITTEN) * fraction),
+            stack_size=recipe["stack_size"],
+            game=shard.game,
+            rewards_clipped=True,
+            settings=settings,
+        ) as writer:
+            steps = 0
+            for count, (_, episode) in enumerate(episodes, 1):
+                add_record(writer, episode)
+                steps += len(episode)
+                on_progress(_READ + (_WRITTEN - _READ) * count / len(episodes))
+            writer.settings.update(steps=steps, episodes=len(episodes))
+    return writer.settings
+
+
+def require_same_content(shard: Shard, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Refuses a suffix that was made from other content. It seldom has to read the shard."""
+    if _ending(shard.location, settings["bytes"]) == settings["checksum"]:
+        return
+    with ByteStream(shard.location) as stream:  # it may have been gunzipped, or gzipped anew
+        records = Records(stream)
+        records.skip_to_end()
+    if records.checksum != settings["checksum"]:
+        cause = f"its suffix {shard.suffix} was made from other data than {shard.location}"
+        raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
+
+
+def _ending(location: Location, expected_size: int) -> str | None:
+    if location.size() != expected_size:
+        return None
+    with location.explaining_failures(), location.open() as file:
+        file.seek(expected_size - 8)
+        return file.read(8).hex()
+
+
+class _NotAnEpisodeError(Exception):
+    """Says what is wrong with a record."""
+
+
+def _add(features: Mapping[str, Any], suffix: int, position: int, episodes: EpisodesInOrder) -> int:
+    """Gives the episode's checkpoint. The older edition has neither that nor its number."""
+
+    def values(name: str, kind: str) -> Any:
+        return getattr(features[name], kind).value if name in features else ()
+
+    lists = {name: values(name, kind) for name, kind in _LISTS.items()}
+    lengths = {name: len(entries) for name, entries in lists.items()}
+    if len(set(lengths.values())) > 1 or not lengths["actions"]:
+        listing = ", ".join(f"{count:,} {name}" for name, count in lengths.items())
+        raise _NotAnEpisodeError(f"is not an Atari episode: it has {listing}")
+    actions = np.array(lists["actions"], np.int64)
+    rewards = np.array(lists["clipped_rewards"], np.float32)
+    if not np.isfinite(rewards).all() or (actions != actions.astype(np.int32)).any():
+        raise _NotAnEpisodeError("has a reward that is not finite, or an action past 32 bits")
+    checkpoint: int = next(iter(values("checkpoint_idx", "integers")), suffix)
+    number = next(iter(values("episode_idx", "integers")), position)
+    frames = PngFrames(lists["observations"])
+    columns = {"observation": frames, "action": actions, "reward": rewards}
+    try:
+        episodes.add(checkpoint, number, columns, terminated=lists["discounts"][-1] == 0)
+    except PngError as error:
+        raise _NotAnEpisodeError(f"has a frame that is {error}") from None
+    return checkpoint
