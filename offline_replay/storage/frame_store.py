@@ -106,7 +106,9 @@ class FrameStore:
     def _gather(self, job: tuple[Any, ...], start: int, stop: int) -> tuple[int, int, int]:
         current = self._map
         part_bytes = current.part_rows * self._row_bytes
-        scratch = _WORKSPACE.scratch(self._row_bytes + job[0].shape[2] * part_bytes)
+        scratch = _WORKSPACE.scratch(
+            gather.scratch_bytes(job[0].shape[2], self._row_bytes, part_bytes)
+        )
         decoder = (DECOMPRESS, _WORKSPACE.context)
         return gather.gather(current.table, *job, decoder, scratch, part_bytes, start, stop)  # type: ignore[call-arg]
 

@@ -5,7 +5,12 @@ from numba import carray
 
 from offline_replay.storage.packed_file import SEED_PERIOD
 from offline_replay.storage.patches import apply_record
-from offline_replay.storage.stacking import finish_streaming, write_stack
+from offline_replay.storage.stacking import (
+    finish_streaming,
+    is_atari_like,
+    write_stack,
+    write_two_stacks,
+)
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import (
     address_of,
@@ -22,13 +27,18 @@ from offline_replay.system.compiled import (
 BASE, FIRST, STOP, ADDRESS, BLOCK_ROWS, INDEX_OFFSET, DICTIONARY, PATCHED = range(8)
 TABLE_WIDTH = 8
 
-# The scratch has one part for each frame of a stack. A part holds a whole zstd block, or one
-# patched frame, and then knows where the rest of that frame's block lies.
+# The scratch has one part for each frame of a stack, and one more. A part holds a whole zstd
+# block, or one patched frame, and then knows where the rest of that frame's block lies.
 _INDEX, _LAST_USED, _MEMORY, _RECORD, _BLOCK_END = range(5)
+_PART_WIDTH = 5
 
 DONE, NOT_AT_HAND, DAMAGED = range(3)
 _ADLER_MODULUS = 65_521
 _CACHE_LINE, _PREFETCH_BYTES = 64, 8192
+
+
+def scratch_bytes(depth: int, row_bytes: int, part_bytes: int) -> int:
+    return row_bytes + (depth + 1) * (8 + 8 * _PART_WIDTH + _CACHE_LINE + part_bytes)
 
 
 @compiled
@@ -50,51 +60,98 @@ def gather(
     """Writes the stacks of windows `start` to `stop` - 1 into `out`.
 
     `indices` is (windows, stacks, frames), with -1 for a frame of zeros. The frames of a
-    stack alternate every `item_bytes`. `scratch` starts with a frame of zeros, and has room
-    for the parts. Returns the outcome, the window reached, and the file at fault.
+    stack alternate every `item_bytes`. `scratch` has at least `scratch_bytes`. Returns the
+    outcome, the window reached, and the file at fault.
     """
-    depth, blank = indices.shape[2], address_of(scratch)
-    scratch[:row_bytes] = 0
-    frames, parts = np.empty(depth, np.int64), np.full((depth, 5), -1)
-    for part in range(depth):
-        parts[part, _MEMORY] = blank + row_bytes + part * part_bytes
+    _, stacks, depth = indices.shape
+    # Numba counts references, with locked instructions, to all but these borrowed views.
+    table, indices = _borrow(table), _borrow(indices)
+    frames, parts, blank = _lay_out(scratch, depth + 1, row_bytes, part_bytes)
+    may_pair = is_atari_like(depth, row_bytes, item_bytes) and not stream
     clock = file = 0
     for window in range(start, stop):
         _prefetch_ahead(table, indices, window, stop)
-        for stack in range(indices.shape[1]):
-            for place in range(depth):
-                index = indices[window, stack, place]
+        stack = 0
+        while stack < stacks:
+            is_pair = may_pair and _next_is_one_later(indices[window], stack)
+            for place in range(depth + is_pair):
+                index = indices[window, stack + (place == depth), min(place, depth - 1)]
                 if index < 0:
                     frames[place] = blank
                     continue
                 if not table[file, FIRST] <= index - table[file, BASE] < table[file, STOP]:
                     file = _file_of(table, index)
-                slot, block_rows = index - table[file, BASE], table[file, BLOCK_ROWS]
-                if not table[file, FIRST] <= slot < table[file, STOP]:
-                    finish_streaming()
-                    return NOT_AT_HAND, window, file
-                if block_rows == 0:
-                    frames[place] = table[file, ADDRESS] + (slot - table[file, FIRST]) * row_bytes
-                    continue
-                within = 0 if table[file, PATCHED] else slot % block_rows
-                part = _part_for(parts, index - within)
-                if parts[part, _INDEX] != index - within:
-                    if table[file, PATCHED]:
-                        is_sound = _patch(table[file], slot, parts, part, row_bytes)
-                    else:
-                        memory = parts[part, _MEMORY]
-                        is_sound = _decompress(table[file], slot, memory, row_bytes, decoder)
-                    if not is_sound:
-                        finish_streaming()
-                        return DAMAGED, window, file
-                    parts[part, _INDEX] = index - within
                 clock += 1
-                parts[part, _LAST_USED] = clock
-                frames[place] = parts[part, _MEMORY] + within * row_bytes
+                outcome, frames[place] = _fetch(
+                    table[file], index, parts, clock, row_bytes, decoder
+                )
+                if outcome != DONE:
+                    finish_streaming()
+                    return outcome, window, file
             target = address_of(out) + window * window_stride + stack * stack_stride
-            write_stack(frames, target, row_bytes, item_bytes, stream)
+            if is_pair:
+                write_two_stacks(frames, target, target + stack_stride, row_bytes)
+            else:
+                write_stack(frames[:depth], target, row_bytes, item_bytes, stream)
+            stack += 1 + is_pair
     finish_streaming()
     return DONE, stop, file
+
+
+@compiled
+def _lay_out(
+    scratch: Array, count: int, row_bytes: int, part_bytes: int
+) -> tuple[Array, Array, int]:
+    """Divides `scratch` into room for frames' addresses, empty parts, and a frame of zeros."""
+    frames = carray(pointer(address_of(scratch)), count, np.int64)
+    parts = carray(pointer(address_of(scratch) + frames.nbytes), (count, _PART_WIDTH), np.int64)
+    blank = address_of(parts) + parts.nbytes
+    carray(pointer(blank), row_bytes, np.uint8).fill(0)
+    for part in range(count):
+        unaligned = blank + row_bytes + part * (_CACHE_LINE + part_bytes)
+        parts[part, _INDEX] = parts[part, _LAST_USED] = -1
+        parts[part, _MEMORY] = unaligned + -unaligned % _CACHE_LINE
+    return frames, parts, blank
+
+
+@compiled
+def _borrow(numbers: Array) -> Array:
+    view: Array = carray(pointer(address_of(numbers)), numbers.shape, np.int64)
+    return view
+
+
+@compiled
+def _next_is_one_later(window: Array, stack: int) -> bool:
+    if stack + 1 == len(window):
+        return False
+    differences = 0
+    for place in range(1, window.shape[1]):
+        differences += window[stack, place] != window[stack + 1, place - 1]
+    return differences == 0
+
+
+@compiled
+def _fetch(
+    file: Array, index: int, parts: Array, clock: int, row_bytes: int, decoder: tuple[int, int]
+) -> tuple[int, int]:
+    """The outcome and the address of a frame, which is decoded unless a part holds it."""
+    slot = index - file[BASE]
+    if not file[FIRST] <= slot < file[STOP]:
+        return NOT_AT_HAND, 0
+    if file[BLOCK_ROWS] == 0:
+        return DONE, file[ADDRESS] + (slot - file[FIRST]) * row_bytes
+    within = 0 if file[PATCHED] else slot % file[BLOCK_ROWS]
+    part = _part_for(parts, index - within)
+    if parts[part, _INDEX] != index - within:
+        if file[PATCHED]:
+            is_sound = _patch(file, slot, parts, part, row_bytes)
+        else:
+            is_sound = _decompress(file, slot, parts[part, _MEMORY], row_bytes, decoder)
+        if not is_sound:
+            return DAMAGED, 0
+        parts[part, _INDEX] = index - within
+    parts[part, _LAST_USED] = clock
+    return DONE, parts[part, _MEMORY] + within * row_bytes
 
 
 @compiled

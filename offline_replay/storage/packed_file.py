@@ -11,7 +11,8 @@
 Numbers are little-endian. A block's Adler-32 starts from `checksum_seed`, so a damaged
 index that leads to another block is caught too.
 
-Version 1 has only zstd blocks, and no `codec` in its description.
+Version 1 has only zstd blocks, and no `codec` in its description. Version 2's patches have
+no fills.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ from offline_replay.formats.rows import Header
 from offline_replay.storage.mapping import map_file
 from offline_replay.system.arrays import Array
 
-VERSION, READABLE_VERSIONS = 2, (2, 1)
+VERSION, READABLE_VERSIONS = 3, (3, 2, 1)
 _PREAMBLES = {v: b"OFFRPACK" + struct.pack("<I", v) for v in READABLE_VERSIONS}
 PREAMBLE = _PREAMBLES[VERSION]
 ZSTD, PATCHES = "zstd", "patches"

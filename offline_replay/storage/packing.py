@@ -22,16 +22,16 @@ from offline_replay.storage.packed_file import (
 )
 from offline_replay.system.arrays import Array
 
-SIZE_LIMIT = 1.25  # times the source file
+# Times the source file. Patches may take more disk, because they decode so much faster.
+SIZE_LIMITS = {PATCHES: 2.0, ZSTD: 1.25}
 
+_PATCH_BLOCK_ROWS = 8
 # Larger blocks compress better and decode slower, so they are used only to keep to the limit.
-_PATCH_BLOCK_ROWS = (8, 32)
-_GAIN_OF_LONGER_PATCHES = 1.1  # at best, on the games that come near the limit
 _ZSTD_GROWTH = (1, 2, 4, 8)
 _MIN_ZSTD_ROWS = 4  # a state and its successor then span exactly two blocks
 _MIN_BLOCK_BYTES = 2048
 _MAX_BLOCK_BYTES = 1 << 20
-_MAX_PATCHED_FRACTION = 1 / 6  # of the frames; a source that is not gzipped sets no useful limit
+_MAX_PATCHED_FRACTION = 1 / 4  # of the frames; a source that is not gzipped sets no useful limit
 _CHUNK_BYTES = 4 << 20
 _TRAINING_BYTES = 96 << 20  # dictionaries are trained and judged on this much of the file's start
 _SHARING_TOLERANCE = 1.1  # times the size that a dictionary of the file's own gives
@@ -54,7 +54,7 @@ def write_packed(
     neighbours: Callable[[str, int], Iterable[bytes]],
     names_source: bool = True,
 ) -> None:
-    """Fills `file` in the fastest form that keeps to the size limit, or else in the last.
+    """Fills `file` in the fastest form that keeps to its size limit, or else in the last.
 
     Reports the fraction done. `neighbours` gives dictionaries to try, for a codec and row size.
     The cache needs the source's path and stamp in the file; a copy to hand on must not have them.
@@ -78,10 +78,8 @@ def write_packed(
                 packer.write_tail(*origin)
                 if not may_retry or packer.share_of_limit() <= 1:
                     return
-            if packer.shares_dictionary:
-                continue  # in the same form, with a dictionary of its own
-            if forms.pop(0)[0] == PATCHES and packer.share_of_limit() > _GAIN_OF_LONGER_PATCHES:
-                forms = [form for form in forms if form[0] != PATCHES]
+            if not packer.shares_dictionary:  # else the same form, with a dictionary of its own
+                forms.pop(0)
 
 
 def _forms(row_bytes: int, source_bytes: int | None) -> list[tuple[str, int]]:
@@ -90,7 +88,7 @@ def _forms(row_bytes: int, source_bytes: int | None) -> list[tuple[str, int]]:
     zstd = [(ZSTD, max(1, min(n * rows, _MAX_BLOCK_BYTES // row_bytes))) for n in _ZSTD_GROWTH]
     if _is_small(source_bytes):
         return zstd[:1]
-    patches = [(PATCHES, n) for n in _PATCH_BLOCK_ROWS if row_bytes in PATCHABLE_ROW_BYTES]
+    patches = [(PATCHES, _PATCH_BLOCK_ROWS)] if row_bytes in PATCHABLE_ROW_BYTES else []
     return patches + list(dict.fromkeys(zstd))
 
 
@@ -116,7 +114,7 @@ class _Packer:
 
     def share_of_limit(self) -> float:
         """The size so far, as a multiple of what the frames so far allow."""
-        limit = SIZE_LIMIT * self._reader.source_bytes_read
+        limit = SIZE_LIMITS[self._codec] * self._reader.source_bytes_read
         if self._codec == PATCHES:
             limit = min(limit, _MAX_PATCHED_FRACTION * self._rows * self._header.row_bytes)
         index_to_come = 0 if self._has_tail else 8 * (self._rows // self._block_rows)

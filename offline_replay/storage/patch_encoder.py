@@ -8,20 +8,35 @@ import numpy as np
 import zstandard
 
 from offline_replay.storage.patches import (
+    FILL_BYTES,
+    HAS_FILLS,
     LITERAL_BYTES,
     LONG_COUNT,
     MAX_GAP_BITS,
     MIN_BITS,
     NAMES_SCENE,
+    fill_bytes,
     split_dictionary,
 )
 from offline_replay.system.arrays import Array
-from offline_replay.system.compiled import address_of, compiled, store8, store16, store32, store64
+from offline_replay.system.compiled import (
+    address_of,
+    compiled,
+    copy,
+    load8,
+    store8,
+    store16,
+    store32,
+    store64,
+)
 
 _MAX_WORDS, _MAX_SCENES = 1 << 17, 64
 _WORDS_A_SIGHTING = 1 << 14
 _SLOT_BITS, _SIGHTING_BITS = 18, 22
 _WORDS, _SCENES = range(2)
+_MAX_FILLS = _MAX_FILL_LENGTH = 255
+_MIN_WORDS_A_FILL = 2  # that changed; a token is about half the size of a fill
+_EVERY_BYTE = 0x0101010101010101
 _GOLDEN = -0x61C8864680B583EB  # 2**64 / phi, which mixes every bit of a word into the top ones
 
 
@@ -29,6 +44,7 @@ class _Learnt(NamedTuple):
     counts: Array  # of the words and the scenes so far
     words: Array
     scenes: Array  # the first is all zero
+    sketches: Array  # of the scenes: a byte for each word, so that they are quick to compare
     slots: Array  # a hash table of 1 + the number of each word
     sightings: Array  # by hash, of words that are not in the dictionary
     may_grow: bool
@@ -42,6 +58,7 @@ class PatchEncoder:
             np.array([0, 1]),
             np.zeros(_MAX_WORDS, np.int64),
             np.zeros((_MAX_SCENES, row_bytes // 8), np.int64),
+            np.zeros((_MAX_SCENES, row_bytes // 8), np.uint8),
             np.zeros(1 << _SLOT_BITS, np.int32),
             np.zeros(1 << _SIGHTING_BITS, np.uint8),
             shared is None,
@@ -51,10 +68,12 @@ class PatchEncoder:
             learnt.counts[:] = len(words), len(scenes)
             learnt.words[: len(words)], learnt.scenes[: len(scenes)] = words, scenes
             _fill_slots(learnt.words[: len(words)], learnt.slots)
+            for scene, sketch in zip(learnt.scenes, learnt.sketches, strict=True):
+                _sketch(scene, sketch)
 
     def encode(self, chunk: Array) -> list[bytes]:
         """The blocks of `chunk`, which is rows of bytes."""
-        # At worst, a word takes two literals and a frame's header 8 bytes.
+        # At worst, a word takes two literals and a frame's header 8 bytes. Fills only save.
         out = np.empty(chunk.size // 8 * 2 * LITERAL_BYTES + 8 * (len(chunk) + 1), np.uint8)
         ends = _encode(chunk.view(np.int64), self._block_rows, self._learnt, out).tolist()
         return [out[start:end].tobytes() for start, end in zip([0, *ends], ends, strict=False)]
@@ -104,14 +123,17 @@ def _encode(frames: Array, block_rows: int, learnt: _Learnt, out: Array) -> Arra
     size = frames.shape[1]
     ends = np.empty(-(-len(frames) // block_rows), np.int64)
     tokens, literals = np.empty((size, 2), np.int64), np.empty((2 * size, 2), np.int64)
+    sketch, filled = np.empty(size, np.uint8), np.empty(size, np.int64)
     address = address_of(out)
     for row in range(len(frames)):
         frame = frames[row]
         distance = _distance(frame, frames[row - 1]) if row % block_rows else size + 1
         # Looking through the scenes takes longer than the rest, so small changes go without.
-        scene = _choose_scene(frame, distance, learnt) if distance > size // 8 else -1
+        scene = _choose_scene(frame, sketch, distance, learnt) if distance > size // 8 else -1
         before = frames[row - 1] if scene < 0 else learnt.scenes[scene]
-        known, unknown = _compare(frame, before, learnt, tokens, literals)
+        copy(address_of(filled), address_of(before), 8 * size)
+        address = _write_fills(address, frame, filled)
+        known, unknown = _compare(frame, filled, learnt, tokens, literals)
         address = _write_record(address, scene, tokens[:known], literals[:unknown])
         ends[row // block_rows] = address - address_of(out)
     return ends
@@ -119,19 +141,26 @@ def _encode(frames: Array, block_rows: int, learnt: _Learnt, out: Array) -> Arra
 
 @compiled
 def _distance(frame: Array, other: Array) -> int:
-    count = 0
+    count = np.uint16(0)  # narrow, so that more fit in a vector
     for place in range(len(frame)):
-        count += frame[place] != other[place]
-    return count
+        count = np.uint16(count + (frame[place] != other[place]))
+    return int(count)
 
 
 @compiled
-def _choose_scene(frame: Array, least: int, learnt: _Learnt) -> int:
+def _sketch(frame: Array, sketch: Array) -> None:
+    for place in range(len(frame)):
+        sketch[place] = _hash(frame[place], 8)
+
+
+@compiled
+def _choose_scene(frame: Array, sketch: Array, least: int, learnt: _Learnt) -> int:
     """The nearest scene, or -1 if none differs in under `least` words. May add the frame as one."""
     nearest = -1
     count: int = learnt.counts[_SCENES]
+    _sketch(frame, sketch)
     for scene in range(count):
-        distance = _distance(frame, learnt.scenes[scene])
+        distance = _distance(sketch, learnt.sketches[scene])
         if distance < least:
             nearest, least = scene, distance
     # The bar rises with each scene, to keep room for sights that are yet to come.
@@ -139,9 +168,38 @@ def _choose_scene(frame: Array, least: int, learnt: _Learnt) -> int:
     if least <= bar or count == _MAX_SCENES or not learnt.may_grow:
         return nearest
     for place in range(len(frame)):
-        learnt.scenes[count, place] = frame[place]
+        learnt.scenes[count, place], learnt.sketches[count, place] = frame[place], sketch[place]
     learnt.counts[_SCENES] += 1
     return count
+
+
+@compiled
+def _write_fills(address: int, frame: Array, before: Array) -> int:
+    """Writes a fill for each run of one byte that covers enough change, and does it to `before`."""
+    content, size = address_of(frame), len(frame)
+    count = place = 0
+    while place < size and count < _MAX_FILLS:
+        word, first = frame[place], place
+        place += 1
+        if word == before[first] or word != (word & 0xFF) * _EVERY_BYTE:
+            continue
+        changed = 1
+        while place < min(size, first + _MAX_FILL_LENGTH // 8 - 1) and frame[place] == word:
+            changed += before[place] != word
+            place += 1
+        if changed < _MIN_WORDS_A_FILL:
+            continue
+        # Into the words on either side too, which often leaves them nothing to change.
+        start, stop, value = 8 * first, 8 * place, word & 0xFF
+        while start > max(0, 8 * first - 7) and load8(content + start - 1) == value:
+            start -= 1
+        while stop < min(8 * size, 8 * place + 7) and load8(content + stop) == value:
+            stop += 1
+        fill_bytes(address_of(before) + start, stop - start, value)
+        store32(address + 2 + count * FILL_BYTES, start | stop - start << 16 | value << 24)
+        count += 1
+    store16(address, HAS_FILLS | count << 8)
+    return address + 2 + count * FILL_BYTES if count else address
 
 
 @compiled
@@ -149,7 +207,7 @@ def _compare(
     frame: Array, before: Array, learnt: _Learnt, tokens: Array, literals: Array
 ) -> tuple[int, int]:
     """Fills `tokens` with (gap, number) and `literals` with (offset, value), and counts them."""
-    counts, words, _, slots, sightings, may_grow = learnt
+    counts, words, _, _, slots, sightings, may_grow = learnt
     known = unknown = last = 0
     for place in range(len(frame)):
         word = frame[place]

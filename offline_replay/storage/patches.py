@@ -3,6 +3,9 @@
 A block is one record for each frame. A record changes the frame before it, or a *scene*,
 which is a whole frame kept in the file's dictionary. A block's first record names a scene.
 
+    fills       if the record starts with 0xFF, which no widths are: a count in 1 byte, then for
+                each a 2-byte offset in the frame, a 1-byte length, and the byte to repeat there.
+                They are written first. Format version 2 has none
     widths      1 byte: 0x80 if a scene is named | (gap bits - 3) << 4 | (word bits - 3)
     scene       1 byte, if named
     counts      of tokens, then of literals: 1 byte each, or 255 and then 2 bytes
@@ -16,6 +19,7 @@ The dictionary is the number of scenes in 8 bytes, the scenes, and then the word
 """
 
 import numpy as np
+from numba import carray
 
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import (
@@ -26,11 +30,13 @@ from offline_replay.system.compiled import (
     load16,
     load32,
     load64,
+    pointer,
     store32,
     store64,
 )
 
 NAMES_SCENE, MIN_BITS, LONG_COUNT, LITERAL_BYTES = 0x80, 3, 255, 6
+HAS_FILLS, FILL_BYTES = 0xFF, 4
 MAX_GAP_BITS = MIN_BITS + 7
 
 
@@ -85,6 +91,10 @@ def apply_record(
     All but `row_bytes` are addresses. Returns that of the next record, or 0 if this one is
     impossible or runs past `end`. It may read up to 8 bytes past `end`.
     """
+    first_fill, fills = record + 2, 0
+    if record < end and load8(record) == HAS_FILLS:
+        fills = load8(record + 1)
+        record = first_fill + fills * FILL_BYTES
     if record >= end:
         return 0
     widths, scenes = load8(record), load64(dictionary)
@@ -102,6 +112,10 @@ def apply_record(
     if before != frame:
         copy(frame, before, row_bytes)
 
+    for fill in range(fills):
+        address = first_fill + fill * FILL_BYTES
+        length = load8(address + 2)
+        fill_bytes(frame + min(load16(address), row_bytes - length), length, load8(address + 3))
     words = dictionary + 16 + scenes * row_bytes
     jump, last = (1 << gap_bits) - 1, row_bytes // 8 - 1
     place = bit = 0
@@ -115,6 +129,11 @@ def apply_record(
         address = first_literal + literal * LITERAL_BYTES
         store32(frame + min(load16(address), row_bytes - 4), load32(address + 2))
     return following
+
+
+@compiled
+def fill_bytes(address: int, length: int, value: int) -> None:
+    carray(pointer(address), length, np.uint8).fill(value)
 
 
 @compiled

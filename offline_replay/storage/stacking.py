@@ -15,12 +15,29 @@ from offline_replay.system.compiled import compiled, copy, pointer
 # A smaller batch is better left in them, for whoever reads it next.
 _STREAMING_BYTES = 8 << 20
 _VECTOR, _CACHE_LINE = 16, 64
+_PIXELS = 32  # that `_interleave` takes from each frame
 _NUMBER = ir.IntType(32)
 
 
 def should_stream(out: Array, row_bytes: int) -> bool:
     aligned = row_bytes % _VECTOR == 0 and len(out) >= _STREAMING_BYTES
     return aligned and out.ctypes.data % _CACHE_LINE == 0
+
+
+@compiled
+def is_atari_like(depth: int, row_bytes: int, item_bytes: int) -> bool:
+    """Whether a stack is four frames of bytes, with channels last."""
+    return depth == 4 and item_bytes == 1 and row_bytes >= _PIXELS
+
+
+@compiled
+def write_two_stacks(frames: Array, first: int, second: int, row_bytes: int) -> None:
+    """The two Atari-like stacks that five frames make, in one pass over the frames."""
+    v, w, x, y, z = frames[0], frames[1], frames[2], frames[3], frames[4]
+    for start in range(0, row_bytes, _PIXELS):
+        offset = min(start, row_bytes - _PIXELS)
+        _interleave(first + 4 * offset, (v, w, x, y), offset)
+        _interleave(second + 4 * offset, (w, x, y, z), offset)
 
 
 @compiled
@@ -39,14 +56,11 @@ def write_stack(frames: Array, target: int, row_bytes: int, item_bytes: int, str
         w, x, y, z = frames[0], frames[1], frames[2], frames[3]
         for offset in range(0, row_bytes, _VECTOR):
             _stream_pixels(target + 4 * offset, (w + offset, x + offset, y + offset, z + offset))
-    elif depth == 4 and item_bytes == 1:  # Atari: one 32-bit store a pixel, which vectorises
-        pixels = carray(pointer(target), row_bytes, np.uint32)
-        a = carray(pointer(frames[0]), row_bytes, np.uint8)
-        b = carray(pointer(frames[1]), row_bytes, np.uint8)
-        c = carray(pointer(frames[2]), row_bytes, np.uint8)
-        d = carray(pointer(frames[3]), row_bytes, np.uint8)
-        for i in range(row_bytes):
-            pixels[i] = a[i] | b[i] << 8 | c[i] << 16 | d[i] << 24
+    elif is_atari_like(depth, row_bytes, item_bytes):
+        w, x, y, z = frames[0], frames[1], frames[2], frames[3]
+        for start in range(0, row_bytes, _PIXELS):
+            offset = min(start, row_bytes - _PIXELS)  # the last piece overlaps the one before
+            _interleave(target + 4 * offset, (w, x, y, z), offset)
     else:
         stacked = carray(pointer(target), (row_bytes // item_bytes, depth, item_bytes), np.uint8)
         for place in range(depth):
@@ -56,8 +70,8 @@ def write_stack(frames: Array, target: int, row_bytes: int, item_bytes: int, str
                     stacked[i, place, byte] = frame[i, byte]
 
 
-def _load_vector(builder: Any, address: Any, item_bits: int) -> Any:
-    kind = ir.VectorType(ir.IntType(item_bits), 8 * _VECTOR // item_bits)
+def _load_vector(builder: Any, address: Any, item_bits: int, size: int = _VECTOR) -> Any:
+    kind = ir.VectorType(ir.IntType(item_bits), 8 * size // item_bits)
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
@@ -90,6 +104,24 @@ def _merge_vectors(_context: Any, target: Any, sources: Any) -> Any:
     return types.void(types.int64, types.UniTuple(types.int64, 4)), generate
 
 
+def _shuffle_vectors(_context: Any, target: Any, frames: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        def shuffle(left: Any, right: Any, order: list[int]) -> Any:
+            return builder.shuffle_vector(left, right, ir.VectorType(_NUMBER, len(order))(order))
+
+        target, frames, offset = arguments
+        sources = (builder.add(builder.extract_value(frames, n), offset) for n in range(4))
+        w, x, y, z = (_load_vector(builder, source, 8, _PIXELS) for source in sources)
+        # LLVM knows a store of this very form, and picks the processor's best instructions.
+        joined = list(range(2 * _PIXELS))
+        by_pixel = [place * _PIXELS + pixel for pixel in range(_PIXELS) for place in range(4)]
+        pixels = shuffle(shuffle(w, x, joined), shuffle(y, z, joined), by_pixel)
+        builder.store(pixels, builder.inttoptr(target, pixels.type.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.UniTuple(types.int64, 4), types.int64), generate
+
+
 def _fence(_context: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
         builder.fence("seq_cst")
@@ -100,4 +132,5 @@ def _fence(_context: Any) -> Any:
 
 _stream_copy = intrinsic(_copy_vector)
 _stream_pixels = intrinsic(_merge_vectors)
+_interleave = intrinsic(_shuffle_vectors)
 finish_streaming = intrinsic(_fence)  # before another thread may read what was written

@@ -26,3 +26,12 @@ def arcade(rows):
             frame[top : top + 3, row * speed % 45 :][:, :3] = 200 + top
     frames[np.arange(rows) % 101 < 3] = 0
     return frames
+
+
+def horizon(rows):
+    """The same under a flat sky whose edge moves. A stored file relies on these very bytes."""
+    frames = arcade(rows)
+    for row, frame in enumerate(frames):
+        frame.reshape(-1)[5 : 100 + row * 53 % 500] = 90 + row // 7 % 3
+    frames[np.arange(rows) % 101 < 3] = 0
+    return frames

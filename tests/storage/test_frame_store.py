@@ -59,10 +59,25 @@ def test_batches_that_bypass_the_caches(tmp_path, shape, channels_first, depth, 
     assert np.array_equal(ours, naive if channels_first else np.moveaxis(naive, 2, -1))
 
 
+@pytest.mark.parametrize("size", [31, 32, 33, 1023, 7056])
+@pytest.mark.parametrize("storage", ["packed", "memory"])
+def test_consecutive_stacks_that_are_written_together(tmp_path, size, storage):
+    frames = np.random.default_rng(0).integers(0, 256, (40, size), np.uint8)
+    store = FrameStore([stored(tmp_path / "frames.gz", frames, storage)], np.array([0]))
+    frames = np.concatenate([frames, np.zeros((1, size), np.uint8)])
+    # Two pairs with a lone stack between them, from before the first frame to the last.
+    newest = np.arange(30)[:, None, None] + np.array([0, 1, 4, 9, 10])[:, None]
+    indices = (newest + np.arange(-3, 1)).clip(-1)
+    indices[7, 1, 2] = 20  # no longer a pair
+    naive = np.moveaxis(frames[indices], 2, -1)
+    assert np.array_equal(store.stacks(indices), naive)
+    assert np.array_equal(store.stacks(indices, stacks_first=True), naive.swapaxes(0, 1))
+
+
 def test_frames_that_only_resemble_their_neighbours_get_larger_blocks(tmp_path, monkeypatch):
     """A dictionary cannot learn a scene that keeps changing, so each block pays for it afresh."""
     monkeypatch.setattr(packing, "_CHUNK_BYTES", 1 << 20)
-    monkeypatch.setattr(packing, "_PATCH_BLOCK_ROWS", ())
+    monkeypatch.setattr(packing, "PATCHABLE_ROW_BYTES", ())
     rng = np.random.default_rng(0)
     frames = np.repeat(rng.integers(0, 256, (150, 40, 40), np.uint8), 32, axis=0)
     frames[:, 0, 0] = np.arange(len(frames)) % 251
@@ -101,7 +116,7 @@ assert dataset.states()[:].state[:, 0, -1].tolist() == list(range(1, 961))
 
 
 def test_suffixes_share_a_dictionary_only_while_it_suits_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_PATCH_BLOCK_ROWS", ())
+    monkeypatch.setattr(packing, "PATCHABLE_ROW_BYTES", ())
     rng = np.random.default_rng(0)
     scenes = rng.integers(0, 256, (2, 30, 40, 40), np.uint8)
     arrays = [scenes[level][rng.integers(30, size=3000)] for level in (0, 0, 1, 1)]

@@ -36,7 +36,7 @@ def forms(tries):
 
 
 @pytest.mark.parametrize("gzipped", [False, True])
-def test_frames_that_scroll_soon_fall_back_to_zstd(tmp_path, tries, gzipped):
+def test_noise_that_scrolls_soon_falls_back_to_zstd(tmp_path, tries, gzipped):
     landscape = np.random.default_rng(0).bytes(100_000)
     frames = np.array([np.frombuffer(landscape, np.uint8, 2304, 49 * n) for n in range(1500)])
     assert pack(tmp_path / "frames.gz", frames, gzipped).description.codec == "zstd"
@@ -44,13 +44,13 @@ def test_frames_that_scroll_soon_fall_back_to_zstd(tmp_path, tries, gzipped):
     assert tries[0]._rows < len(frames) / 2
 
 
-def test_a_near_miss_gets_longer_patched_blocks(tmp_path, tries, monkeypatch):
+@pytest.mark.parametrize(("margin", "codec"), [(1.02, "patches"), (0.98, "zstd")])
+def test_patches_are_kept_only_within_their_limit(tmp_path, tries, monkeypatch, margin, codec):
     monkeypatch.setattr(packing, "_TRIAL_SOURCE_BYTES", 1 << 30)
     size = pack(tmp_path / "first.gz", arcade(2000)).path.stat().st_size
-    limit = 0.98 * size / (tmp_path / "first.gz").stat().st_size
-    monkeypatch.setattr(packing, "SIZE_LIMIT", limit)
-    assert pack(tmp_path / "again.gz", arcade(2000)).path.stat().st_size <= 0.98 * size
-    assert forms(tries) == [("patches", 8), ("patches", 8), ("patches", 32)]
+    limit = margin * size / (tmp_path / "first.gz").stat().st_size
+    monkeypatch.setitem(packing.SIZE_LIMITS, "patches", limit)
+    assert pack(tmp_path / "again.gz", arcade(2000)).description.codec == codec
 
 
 def test_a_noisy_start_does_not_decide_for_the_whole_file(tmp_path, tries):

@@ -14,7 +14,7 @@ from offline_replay.storage.patch_encoder import PatchEncoder
 from offline_replay.storage.patches import PatchDictionary, apply_record
 from offline_replay.training.recording import record
 from tests.handmade import flip_bit
-from tests.storage.scenes import arcade, stored
+from tests.storage.scenes import arcade, horizon, stored
 
 
 def naive_decode(block, dictionary, size):
@@ -32,10 +32,16 @@ def naive_decode(block, dictionary, size):
         return take(2) if count == 255 else count
 
     while rest:
-        widths = take(1)
+        widths, fills = take(1), []
+        if widths == 255:
+            fills = [(take(2), take(1), take(1)) for _ in range(take(1))]
+            widths = take(1)
         gap_bits, word_bits = 3 + widths // 16 % 8, 3 + widths % 16
         met.add("cut" if widths >= 128 and frames else "frame")
         frame = bytearray(dictionary[8 + size * take(1) :][:size] if widths >= 128 else frames[-1])
+        for offset, length, value in fills:
+            frame[offset : offset + length] = [value] * length
+            met.add("fill" if len(fills) < 255 else "most fills")
         tokens, literals = take_count(), take_count()
         bits, place = take(-(-tokens * (gap_bits + word_bits) // 8)), 0
         for _ in range(tokens):
@@ -63,6 +69,8 @@ def changing_frames(rng, rows, size):
         frames[row] = frames[row - 1 if rng.random() < 0.8 else rng.integers(rows)]
         places = rng.integers(size, size=rng.choice([0, 1, 5, 40, size]))
         frames[row, places] = rng.integers(rng.choice([2, 256]), size=len(places))
+        for start in rng.integers(-20, size, size=rng.choice([0, 0, 3])):
+            frames[row, max(start, 0) : start + rng.choice([21, 40, 600])] = rng.integers(256)
         frames[row, [0, -1]] ^= rng.integers(2, size=2).astype(np.uint8) * 128
     return frames
 
@@ -107,17 +115,28 @@ def test_the_twin_meets_every_kind_of_record():
     blocks = encoder.encode(changing_frames(np.random.default_rng(0), 200, 7056))
     content = encoder.dictionary()
     met = set().union(*(naive_decode(block, content, 7056)[1] for block in blocks))
-    assert met == {"count", "long count", "cut", "frame", "jump", "literal"}
+    assert met == {"count", "long count", "cut", "frame", "jump", "literal", "fill"}
+
+
+def test_more_flat_runs_than_a_record_has_fills():
+    frames = np.random.default_rng(0).integers(1, 256, (3, 400), np.uint8).repeat(24, axis=1)
+    encoder = worn_encoder(frames.shape[1], 3)
+    (block,), content = encoder.encode(frames), encoder.dictionary()
+    decoded, met = naive_decode(block, content, frames.shape[1])
+    assert "most fills" in met
+    assert decoded == PatchDictionary(content, frames.shape[1]).decode(block, 3) == frames.tobytes()
 
 
 def test_a_forged_record_writes_only_inside_its_frame():
-    rng, frames = np.random.default_rng(0), arcade(200).reshape(200, -1)
+    rng, frames = np.random.default_rng(0), horizon(200).reshape(200, -1)
     size, encoder = frames.shape[1], worn_encoder(frames.shape[1], 1)
     blocks, dictionary = encoder.encode(frames), PatchDictionary(encoder.dictionary(), size)
     memory, outcomes = np.full(size + (1 << 17), 0xA5, np.uint8), set()
     for _ in range(3000):
         block = np.frombuffer(bytearray(blocks[rng.integers(200)] + bytes(8)), np.uint8)
-        block[rng.integers(rng.choice([4, len(block) - 8]), size=2)] = rng.integers(256, size=2)
+        block[rng.integers(rng.choice([4, min(12, len(block) - 8), len(block) - 8]), size=2)] = (
+            rng.integers(256, size=2)
+        )
         start, end = block.ctypes.data, block.ctypes.data + len(block) - 8
         following = apply_record(start, end, 0, memory.ctypes.data + 64, size, dictionary.address)
         assert following == 0 or start < following <= end
@@ -135,6 +154,10 @@ def test_a_forged_record_writes_only_inside_its_frame():
         ([0x03, 0, 0], False),  # no scene, and no frame before
         ([0x83, 0, 1, 0, 0], False),  # a token of 9 bits in one byte
         ([0x83, 0, 0, 1, 0, 0, 0, 0, 0], False),  # five bytes of a literal
+        ([0xFF, 1, 0, 0, 9, 7, 0x83, 0, 0, 0], True),
+        ([0xFF, 2, 0, 0, 9, 7, 0x83, 0, 0, 0], False),  # fills, and nothing after them
+        ([0xFF, 0, 0xFF, 0, 0, 0], False),  # fills twice
+        ([0xFF], False),
     ],
 )
 def test_a_record_that_would_read_out_of_bounds_is_refused(record, is_sound):
@@ -183,15 +206,15 @@ def test_frames_come_right_in_any_order(mixed_store, shape, around, spread, thre
     assert np.array_equal(store.stacks(indices, channels_first=True, threads=threads), naive)
 
 
-@pytest.mark.parametrize("game", ["Enduro", "Pong"])
-def test_the_emulators_frames_are_patched_within_the_size_limit(tmp_path, game):
+@pytest.mark.parametrize(("game", "times_gzip"), [("Robotank", 1.6), ("Pong", 1.25)])
+def test_the_emulators_frames_are_patched_and_small(tmp_path, game, times_gzip):
     record(tmp_path / "play", game, steps=2500)
     with gzip.open(tmp_path / "play/replay_logs/$store$_observation_ckpt.0.gz") as file:
         frames = np.load(file)
     file = stored(tmp_path / "frames.gz", frames)
     assert np.array_equal(FrameStore([file], np.array([0])).read(np.arange(len(frames))), frames)
     assert file.file.description.codec == "patches"
-    assert file.file.path.stat().st_size <= 1.25 * file.source.size()
+    assert file.file.path.stat().st_size <= times_gzip * file.source.size()
     assert file.file.content_checksum() == zlib.crc32(frames)
 
 
@@ -209,7 +232,7 @@ def test_a_repair_by_another_thread_never_mixes_two_files(tmp_path, monkeypatch)
 
 
 def test_a_flipped_bit_in_patches_is_noticed_and_mended(tmp_path):
-    frames, rng = arcade(900), np.random.default_rng(0)
+    frames, rng = horizon(900), np.random.default_rng(0)
     source = stored(tmp_path / "frames.gz", frames).source
     packed = cache.ensure_packed(source)
     description, sound = packed.description, packed.path.read_bytes()
