@@ -11,8 +11,8 @@
 Numbers are little-endian. A block's Adler-32 starts from `checksum_seed`, so a damaged
 index that leads to another block is caught too.
 
-Version 1 has only zstd blocks, and no `codec` in its description. Version 2's patches have
-no fills.
+Version 1 has only zstd blocks, and no `codec` in its description. Version 2 has no fills in
+its patches. Neither has a `version` in its description.
 """
 
 import contextlib
@@ -37,8 +37,8 @@ from offline_replay.storage.mapping import map_file
 from offline_replay.system.arrays import Array
 
 VERSION, READABLE_VERSIONS = 3, (3, 2, 1)
-_PREAMBLES = {v: b"OFFRPACK" + struct.pack("<I", v) for v in READABLE_VERSIONS}
-PREAMBLE = _PREAMBLES[VERSION]
+PREAMBLE = b"OFFRPACK" + struct.pack("<I", VERSION)
+_VERSIONS = {PREAMBLE[:-4] + struct.pack("<I", version): version for version in READABLE_VERSIONS}
 ZSTD, PATCHES = "zstd", "patches"
 PATCHABLE_ROW_BYTES = range(512, (1 << 16) + 1, 8)  # an offset in a frame must fit in two bytes
 SEED_PERIOD = 65_520
@@ -61,6 +61,7 @@ class Description:
     blanks: list[int]
     index_offset: int
     codec: str = ZSTD
+    version: int | None = None  # again, because no checksum covers the preamble
 
     @property
     def header(self) -> Header:
@@ -174,7 +175,7 @@ class PackedFile:
         return zstandard.decompress(compressed)
 
     def _read_description(self) -> Description:
-        if self.content[: len(PREAMBLE)].tobytes() not in _PREAMBLES.values():
+        if (version := _VERSIONS.get(self.content[: len(PREAMBLE)].tobytes())) is None:
             raise self.damaged(f"it is not a packed file of format version {VERSION} or earlier")
         end = len(self.content) - _TRAILER.size
         length, checksum = _TRAILER.unpack(self.content[end:].tobytes())
@@ -186,7 +187,7 @@ class PackedFile:
             is_possible = description.is_possible()
         except (ValueError, TypeError):
             is_possible = False
-        if not is_possible:
+        if not is_possible or description.version != (version if version > 2 else None):
             raise self.damaged("its description is corrupt")
         blocks = description.blocks
         # Compiled code trusts that the whole index lies inside the mapping.

@@ -15,6 +15,7 @@ from offline_replay.storage.packed_file import (
     PATCHABLE_ROW_BYTES,
     PATCHES,
     PREAMBLE,
+    VERSION,
     ZSTD,
     Description,
     checksum_seed,
@@ -138,7 +139,7 @@ class _Packer:
         index_offset = file.tell()
         file.write(np.concatenate(self._sizes).cumsum().astype("<u8").data)
         header = self._header
-        layout = (self._block_rows, dictionary, blanks, index_offset, self._codec)
+        layout = (self._block_rows, dictionary, blanks, index_offset, self._codec, VERSION)
         Description(source, stamp, list(header.shape), header.dtype.str, *layout).write(file)
         self._has_tail = True
 
