@@ -12,6 +12,11 @@ from offline_replay.adapters.dopamine.wrapped_buffer import (
 )
 from offline_replay.adapters.tf_data import tf_dataset as tf_dataset
 from offline_replay.adapters.torch_dataset import TorchDataset as TorchDataset
+from offline_replay.agents import losses as losses
+from offline_replay.agents.batch import Batch as Batch
+from offline_replay.agents.networks import OfflineNetwork as OfflineNetwork
+from offline_replay.agents.objective import Network as Network
+from offline_replay.agents.objective import Objective as Objective
 from offline_replay.convert.atari_head.importing import import_atari_head as import_atari_head
 from offline_replay.convert.export import export as export
 from offline_replay.convert.minari_reading import import_minari as import_minari
@@ -32,6 +37,8 @@ from offline_replay.sampling.states import States as States
 from offline_replay.sampling.transitions import Transitions as Transitions
 from offline_replay.training.experiment import train as train
 from offline_replay.training.recording import record as record
+from offline_replay.training.results import Iteration as Iteration
+from offline_replay.training.results import Results as Results
 from offline_replay.training.runner import FixedReplayRunner as FixedReplayRunner
 
 __version__: str
