@@ -4,7 +4,6 @@ Names load on first use, so importing this package imports no framework. They ar
 in __init__.pyi, where type checkers and editors find them too.
 """
 
-import importlib
 import re
 from pathlib import Path
 from typing import Any

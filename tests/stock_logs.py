@@ -123,6 +123,23 @@ def stock_valid(reader, episodes):
     return [slot for e in episodes for slot in e.slots if reader.is_valid_transition(slot)]
 
 
+def ending_slots(episodes, stack_size, update_horizon):
+    """Steps whose stack is known, and whose horizon reaches their own episode's terminal."""
+    return {
+        slot
+        for episode in episodes
+        for step, slot in enumerate(episode.slots)
+        if episode.terminated
+        and step + update_horizon >= len(episode)
+        and (episode.has_start or step >= stack_size - 1)
+    }
+
+
+def all_valid(reader, episodes):
+    ending = ending_slots(episodes, reader._stack_size, reader._update_horizon)
+    return sorted({*stock_valid(reader, episodes), *ending})
+
+
 def _buffer(plan, update_horizon, gamma):
     return OutOfGraphReplayBuffer(
         SHAPE, plan.stack_size, plan.capacity, 8, update_horizon, gamma,

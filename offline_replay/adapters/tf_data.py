@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from offline_replay.errors import require_positive
-from offline_replay.sampling.source import BatchSource
+from offline_replay.errors import require_positive, require_whole
+from offline_replay.sampling.source import BatchSource, require_source
 
 
 def tf_dataset(
@@ -36,10 +36,11 @@ def tf_dataset(
     """
     if epochs is not None:
         require_positive(epochs=epochs)
-    plan = source.plan(batch_size, shuffle, seed, rank, world_size, drop_last)
+    require_whole("start", start)
+    plan = require_source(source).plan(batch_size, shuffle, seed, rank, world_size, drop_last)
 
     def build(number: int) -> Any:
-        return source.batch(plan.items(*divmod(int(number), len(plan))))
+        return source.epoch_batch(plan, *divmod(int(number), len(plan)))
 
     example = build(0)
     arrays = tf.nest.flatten(example)

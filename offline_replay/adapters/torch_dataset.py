@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from offline_replay.errors import RowError
-from offline_replay.sampling.source import BatchSource
+from offline_replay.errors import RowError, require_whole
+from offline_replay.sampling.source import BatchSource, require_source
 from offline_replay.system.extras import import_extra
 
 
@@ -39,14 +39,15 @@ class TorchDataset:
         drop_last: bool = False,
     ) -> None:
         torch = import_extra("torch", "torch")
-        self._source = source
+        self._source = require_source(source)
         self._plan = source.plan(batch_size, shuffle, seed, rank, world_size, drop_last)
         # In shared memory, so that set_epoch reaches persistent workers too.
         self._position = torch.zeros(2, dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Chooses the shuffle of `epoch`. To resume, `start` skips the batches already seen."""
-        if epoch < 0 or not 0 <= start <= len(self._plan):
+        require_whole("epoch", epoch)
+        if require_whole("start", start) > len(self._plan):
             raise RowError(
                 f"There is no batch {start} of epoch {epoch}: each has {len(self._plan)}."
             )
@@ -59,5 +60,5 @@ class TorchDataset:
         if not 0 <= number < len(self):
             raise RowError(f"There is no batch {number}: this epoch has {len(self):,}.")
         epoch, start = self._position.tolist()
-        batch = self._source.batch(self._plan.items(epoch, start + number))
+        batch = self._source.epoch_batch(self._plan, epoch, start + number)
         return import_extra("torch.utils.data", "torch").default_convert(batch)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from offline_replay.dataset.added_columns import added_columns
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.errors import RowError, UsageError
-from offline_replay.formats.layouts.registry import read_array
 from offline_replay.system.arrays import Array
 from offline_replay.system.resources import require_memory
 
@@ -89,7 +89,7 @@ class ColumnView(np.lib.mixins.NDArrayOperatorsMixin):
         for file in touched:  # unwritten rows are not kept in memory
             checkpoint = corpus.checkpoints[file]
             unwritten = (files == file) & (times >= checkpoint.ring.filled)
-            if unwritten.any():
-                stored = read_array(checkpoint.files.columns[self._name])
+            if unwritten.any() and self._name not in added_columns(checkpoint):
+                stored = checkpoint.stored_column(self._name)
                 values[unwritten] = stored[rows[unwritten] - corpus.bases[file]]
         return values

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from offline_replay.errors import DatasetError, warn
 from offline_replay.system.arrays import Array
 
 if TYPE_CHECKING:
+    from offline_replay.dataset.column_reader import ColumnReader
     from offline_replay.storage.frame_store import FrameStore
 
 
@@ -29,7 +29,9 @@ class Corpus:
         self.oldest = np.array([checkpoint.ring.oldest for checkpoint in checkpoints], np.int64)
         self.wrapped = np.array([checkpoint.ring.wrapped for checkpoint in checkpoints])
         self.index_dtype = np.int32 if self.bases[-1] <= 1 << 31 else np.int64
-        self._joined: dict[str, Array] = {}
+        # What is made on first use. Threads that race to make one all get the same.
+        self._readers: dict[str, ColumnReader] = {}
+        self._frame_stores: dict[None, FrameStore] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self.checkpoints,)
@@ -65,34 +67,36 @@ class Corpus:
                 lacking = next(c for c in self.checkpoints if name not in c.schema)
                 raise lacking.files.missing(name)
 
-    def column(self, name: str) -> Array:
-        """A small column of all files, by index, in a dtype that may be narrower than stored."""
-        if name not in self._joined:
+    def reader(self, name: str) -> ColumnReader:
+        if name not in self._readers:
+            # Imported late: Numba takes half a second to load, and listing episodes needs none.
+            from offline_replay.dataset.column_reader import ColumnReader
+
             self.require(name)
-            parts = [checkpoint.columns[name] for checkpoint in self.checkpoints]
-            joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            for checkpoint, base in zip(self.checkpoints, self.bases, strict=False):
-                if checkpoint.columns[name].dtype == joined.dtype:  # hold each row only once
-                    checkpoint.columns[name] = joined[base : base + checkpoint.rows]
-            self._joined[name] = joined
-        return self._joined[name]
+            reader = ColumnReader(self.checkpoints, self.bases, name, self.schema[name][1])
+            self._readers.setdefault(name, reader)
+        return self._readers[name]
 
     def take(self, name: str, indices: Array) -> Array:
-        return self.column(name).take(indices, axis=0).astype(self.schema[name][1], copy=False)
+        """A small column at `indices`, and zeros at -1."""
+        return self.reader(name).take(indices)
 
     def frames_of(self, files: Sequence[int]) -> FrameStore:
         """The frame store, once these files are known to have frames."""
         for checkpoint in (self.checkpoints[file] for file in files):
             if checkpoint.frames is None:
                 raise checkpoint.files.missing("observation")
-        return self._frames
+        if not self._frame_stores:
+            from offline_replay.storage.frame_store import FrameStore
 
-    @functools.cached_property
-    def _frames(self) -> FrameStore:
-        # Imported late: Numba takes half a second to load, and listing episodes needs none.
-        from offline_replay.storage.frame_store import FrameStore
+            frames = [checkpoint.frames for checkpoint in self.checkpoints]
+            self._frame_stores.setdefault(None, FrameStore(frames, self.bases))
+        return self._frame_stores[None]
 
-        return FrameStore([checkpoint.frames for checkpoint in self.checkpoints], self.bases)
+    def games_in(self, files: Array) -> list[str]:
+        """The games of these files, each once, in the order that game ids count them."""
+        games = (self.checkpoints[file].game for file in np.unique(files).tolist())
+        return list(dict.fromkeys(filter(None, games)))
 
 
 def _common_schema(checkpoints: Sequence[Checkpoint]) -> Schema:
@@ -104,8 +108,8 @@ def _common_schema(checkpoints: Sequence[Checkpoint]) -> Schema:
             first = origin.setdefault(name, checkpoint)
             if shape != known_shape or (name == "observation" and dtype != known_dtype):
                 raise DatasetError(
-                    checkpoint.files.columns[name],
-                    f"its rows are {dtype} {shape}, but those of {first.files.columns[name]} "
+                    checkpoint.files.expected(name),
+                    f"its rows are {dtype} {shape}, but those of {first.files.expected(name)} "
                     f"are {known_dtype} {known_shape}",
                     "Open the two as separate datasets",
                 )
@@ -114,4 +118,26 @@ def _common_schema(checkpoints: Sequence[Checkpoint]) -> Schema:
         if lacking := next((c for c in checkpoints if name not in c.schema), None):
             warn(f"{lacking.files} has no {name} column, so the whole dataset goes without it.")
             del schema[name]
+        else:
+            schema[name] = (schema[name][0], _exact_dtype(checkpoints, name, schema[name][1]))
     return schema
+
+
+def _exact_dtype(checkpoints: Sequence[Checkpoint], name: str, promoted: np.dtype[Any]) -> Any:
+    """NumPy promotes 64-bit integers to float64, which rounds those above 2 ** 53."""
+    kinds = {checkpoint.schema[name][1] for checkpoint in checkpoints}
+    if promoted.kind != "f" or not any(kind.kind in "iu" and kind.itemsize == 8 for kind in kinds):
+        return promoted
+    whole = [c for c in checkpoints if c.schema[name][1].kind in "iu"]
+    low = min(int(c.columns[name][: c.ring.filled].min(initial=0)) for c in whole)
+    high = max(int(c.columns[name][: c.ring.filled].max(initial=0)) for c in whole)
+    if all(kind.kind != "f" for kind in kinds) and (low >= 0 or high < 1 << 63):
+        return np.dtype(np.int64 if high < 1 << 63 else np.uint64)
+    if max(-low, high) <= 1 << 53:
+        return promoted
+    raise DatasetError(
+        whole[0].files.expected(name),
+        f"the suffixes store {name} as {' and '.join(sorted(map(str, kinds)))}, and no one type "
+        f"holds all of its values, from {low} to {high}",
+        "Open the suffixes of each type as a dataset of their own",
+    )

@@ -131,6 +131,8 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, key: Any) -> Episode | Episodes:
         if isinstance(key, slice):
             return Episodes(self._corpus, self._table[key])
+        if not hasattr(key, "__index__"):
+            raise RowError(f"Episodes are numbered from 0, so there is no episode {key!r:.80}.")
         if not -len(self) <= operator.index(key) < len(self):
             raise RowError(f"There is no episode {key}: the dataset has {len(self):,}.")
         return Episode(self._corpus, self._table, key)

@@ -22,8 +22,7 @@ class EpisodeTable:
     has_end: Array
     terminated: Array
     reward_sum: Array
-    # The time that no transition may look past: the next time-out or cut, or the newest row.
-    wall: Array
+    wall: Array  # the time of the next time-out or cut, or of the newest row
 
     def __len__(self) -> int:
         return len(self.file)
@@ -45,9 +44,21 @@ class EpisodeTable:
     ) -> tuple[Array, Array]:
         """Each episode's first valid step, and the step after its last.
 
-        This is Dopamine's `is_valid_transition`, less the padding rows. It keeps Dopamine's
-        margins: a whole stack after the cursor of a ring that has `wrapped`, and a whole
-        horizon before the wall even where a terminal comes first.
+        They are the steps that Dopamine accepts, and every step whose stack is known and whose
+        horizon reaches its own episode's terminal. Such a step needs no later row.
+        """
+        first, stop = self.dopamines_transitions(wrapped, stack_size, update_horizon)
+        ending = np.maximum(self.first_stacked_step(stack_size), self.length - update_horizon)
+        first = np.where(self.terminated, np.minimum(first, ending), first)
+        return first, np.where(self.terminated, self.length, stop)
+
+    def dopamines_transitions(
+        self, wrapped: Array, stack_size: int, update_horizon: int
+    ) -> tuple[Array, Array]:
+        """The same for Dopamine's `is_valid_transition` alone, less the padding rows.
+
+        It wants a whole stack after the cursor of a ring that has `wrapped`, and a whole horizon
+        before the wall even where a terminal comes first. Version 0.1 saved positions in these.
         """
         first = self.first_stacked_step(stack_size)
         first = np.maximum(first, np.where(wrapped[self.file], stack_size - self.start, 0))

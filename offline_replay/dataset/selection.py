@@ -1,7 +1,6 @@
 """A choice of episodes from opened checkpoints, and the ways to narrow it."""
 
 import dataclasses
-import hashlib
 import itertools
 import math
 from collections.abc import Callable
@@ -9,12 +8,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from offline_replay.dataset import fingerprints
+from offline_replay.dataset.added_columns import Values, add_columns
 from offline_replay.dataset.checkpoint import Checkpoint, Schema
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode import Episode, Episodes
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.dataset.row_range import cut_to_slots
-from offline_replay.errors import UsageError, require_positive
+from offline_replay.errors import (
+    UsageError,
+    require_number,
+    require_positive,
+    require_seed,
+    require_whole,
+)
 from offline_replay.formats.file_choice import Names, choose, format_suffixes
 from offline_replay.system.arrays import Array
 
@@ -58,8 +65,8 @@ class Selection:
 
     @property
     def games(self) -> list[str]:
-        """The games' names. A batch's `game_id` is a position in this list."""
-        return list(dict.fromkeys(c.game for c in self.checkpoints if c.game))
+        """The selected episodes' games. A batch's `game_id` is a position in this list."""
+        return self.corpus.games_in(self.table.file)
 
     @property
     def columns(self) -> Schema:
@@ -82,8 +89,7 @@ class Selection:
 
     def rows(self: _Self, start: int = 0, count: int | None = None) -> _Self:
         """Only slots `start` to `start + count - 1` of each file. This cuts episodes."""
-        if not hasattr(start, "__index__") or start < 0:
-            raise UsageError(f"start must be a whole number of at least 0, not {start!r}.")
+        require_whole("start", start)
         if count is not None:
             require_positive(count=count)
         corpus, longest = self.corpus, int(self.corpus.rows.max())
@@ -106,7 +112,7 @@ class Selection:
             seed: With one seed, a smaller budget's episodes are among a larger one's.
         """
         budget = _amount("steps", steps, fraction, len(self))
-        order = np.random.default_rng(seed).permutation(self._complete_episodes())
+        order = _generator(seed).permutation(self._complete_episodes())
         lengths = self.table.length[order]
         if lengths[0] > budget:
             raise UsageError(
@@ -114,6 +120,18 @@ class Selection:
                 f"{lengths[0]:,}. Raise the budget, or use rows(), which cuts episodes."
             )
         return self._keep(order[lengths.cumsum() <= budget])
+
+    def random_episodes_per_suffix(self: _Self, steps: int, seed: int = 0) -> _Self:
+        """Draws complete episodes from each checkpoint until it has given at least `steps` steps.
+
+        d3rlpy's "1%" of a run is this with 10,000 steps. `seed` decides which episodes.
+        """
+        require_positive(steps=steps)
+        order = _generator(seed).permutation(self._complete_episodes())
+        order = order[np.argsort(self.table.file[order], kind="stable")]
+        files, lengths = self.table.file[order], self.table.length[order]
+        before = lengths.cumsum() - lengths
+        return self._keep(order[before - before[files.searchsorted(files)] < steps])
 
     def best_episodes(
         self: _Self, count: int | None = None, fraction: float | None = None
@@ -126,7 +144,24 @@ class Selection:
 
     def filter(self: _Self, predicate: Callable[[Episode], object]) -> _Self:
         """Keeps the episodes for which `predicate(episode)` is true."""
+        if not callable(predicate):
+            raise UsageError(f"filter takes a function of an episode, not {predicate!r:.80}.")
         return self._keep(np.flatnonzero([bool(predicate(episode)) for episode in self.episodes]))
+
+    def with_columns(self: _Self, /, **columns: Values) -> _Self:
+        """Replaces the rewards or adds columns. No frame is copied, and no file is changed.
+
+        Returns, later selections, batches and exports follow the new columns.
+
+        Args:
+            **columns: `reward`, or the name of an extra column. A value is an array with one
+                entry for each selected step, in the order of `episodes`, or a function from an
+                episode to its steps' values. Functions see the columns as they were before.
+
+        Example:
+            dataset.with_columns(reward=lambda e: e.rewards * 2, weight=np.ones(len(dataset)))
+        """
+        return type(self)(*add_columns(self.corpus, self.table, columns))
 
     def split(self: _Self, validation: float = 0.1, seed: int = 0) -> tuple[_Self, _Self]:
         """Gives a training set and a validation set that share no episode.
@@ -143,12 +178,12 @@ class Selection:
         is_new = np.ones(len(table), bool)
         is_new[1:] = table.has_start[1:] | table.has_end[:-1] | (runs[1:] != runs[:-1])
         total = int(is_new.sum())
-        if not 0 < validation < 1 or total < 2:
+        if require_number("validation", validation, 0, 1) in (0, 1) or total < 2:
             raise UsageError(
                 f"A split needs a validation share between 0 and 1 and at least 2 episodes, "
                 f"not {validation!r} and {total}."
             )
-        places = np.random.default_rng(seed).permutation(total)[is_new.cumsum() - 1]
+        places = _generator(seed).permutation(total)[is_new.cumsum() - 1]
         held_out = places < min(max(1, round(validation * total)), total - 1)
         return self._keep(np.flatnonzero(~held_out)), self._keep(np.flatnonzero(held_out))
 
@@ -165,13 +200,12 @@ class Selection:
         return {"sources": sources, **counts, "fingerprint": self.fingerprint()}
 
     def fingerprint(self) -> str:
-        """Tells one choice of episodes from another, wherever the files are kept."""
-        # Saved sampler states hold this, so it must stay the same from release to release.
-        table, digest = self.table, hashlib.sha256()
-        for column in (self.corpus.rows, table.file, table.start, table.length):
-            digest.update(column.astype("<i8").tobytes())
-        digest.update(np.nan_to_num(table.reward_sum).astype("<f4").tobytes())
-        return digest.hexdigest()[:16]
+        """Text that changes with the choice of episodes and with their content, not their place."""
+        return fingerprints.fingerprint(self.corpus, self.table)
+
+    def has_fingerprint(self, saved: str) -> bool:
+        """Whether `saved` is this data's fingerprint, from this release or an earlier one."""
+        return fingerprints.has_fingerprint(self.corpus, self.table, saved)
 
     def _complete_episodes(self) -> Array:
         if not self.table.complete.any():
@@ -185,12 +219,17 @@ class Selection:
         return type(self)(self.corpus, self.table[np.sort(episodes)])
 
 
+def _generator(seed: int) -> np.random.Generator:
+    require_seed(seed)
+    return np.random.default_rng(seed)
+
+
 def _amount(name: str, number: int | None, fraction: float | None, total: int) -> float:
     if number is not None and fraction is None:
         require_positive(**{name: number})
         return number
     if number is not None or fraction is None:
         raise UsageError(f"Give either {name} or fraction.")
-    if not 0 < fraction <= 1:
+    if require_number("fraction", fraction, 0, 1) == 0:
         raise UsageError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
     return round(fraction * total, 6)  # so that 0.1 of 30 is not just over 3

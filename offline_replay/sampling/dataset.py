@@ -83,7 +83,8 @@ class Dataset(Selection):
             channels_first: Gives states of shape (4, 84, 84) in place of (84, 84, 4).
             full_action_set: Numbers actions as in ALE's full set of 18.
             balance_games: Draws each game equally often.
-            transform: A function that is applied to each whole batch.
+            transform: A function that is applied to each whole batch. If it has a parameter
+                `rng`, it gets a NumPy generator that follows from the seed and the batch's place.
             threads: How many threads share the work of one batch.
 
         Example:

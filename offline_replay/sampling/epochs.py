@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import UsageError, require_positive
+from offline_replay.errors import (
+    UsageError,
+    require_flags,
+    require_positive,
+    require_seed,
+    require_whole,
+)
 from offline_replay.sampling.permutation import permute
-from offline_replay.sampling.prefetch import Prefetcher
 from offline_replay.sampling.steps import Steps
 from offline_replay.system.arrays import Array
-from offline_replay.system.versions import Format
-
-FORMAT = Format("offline_replay.position", 1)
 
 
 class GameItems:
@@ -54,8 +54,9 @@ class EpochPlan:
 
     def __post_init__(self) -> None:
         require_positive(batch_size=self.batch_size, world_size=self.world_size)
-        if not 0 <= self.rank < self.world_size:
-            raise UsageError(f"rank must be from 0 to {self.world_size - 1}, not {self.rank}.")
+        require_whole("rank", self.rank, 0, self.world_size - 1)
+        require_seed(self.seed)
+        require_flags(shuffle=self.shuffle, drop_last=self.drop_last)
         if len(self) == 0:
             raise UsageError(
                 f"{self.size:,} items make no batch of {self.batch_size} for each of "
@@ -90,50 +91,3 @@ class EpochPlan:
 
     def _order(self, positions: Array, size: int, key: tuple[int, ...]) -> Array:
         return permute(positions, size, (self.seed, *key)) if self.shuffle else positions
-
-
-class BatchIterator(Iterator[Any]):
-    """NumPy batches, epoch after epoch, with a position that can be saved."""
-
-    def __init__(
-        self, build: Callable[[Array], Any], plan: EpochPlan, epochs: int | None, prefetch: int
-    ) -> None:
-        if epochs is not None:
-            require_positive(epochs=epochs)
-        self._plan, self._position = plan, 0
-        self._stop = None if epochs is None else epochs * len(plan)
-        self._batches = Prefetcher(self._draw, build, self._tell, self._seek, prefetch)
-
-    def __next__(self) -> Any:
-        if self._stop is not None and self._batches.state() >= self._stop:
-            raise StopIteration
-        return self._batches.next()
-
-    def get_state(self) -> dict[str, Any]:
-        """The position of the next batch, ready for JSON."""
-        return self._identity() | {"batches": self._batches.state()}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        for name, value in self._identity().items():
-            if state.get(name) != value:
-                raise UsageError(
-                    f"This position was saved with {name}={state.get(name)!r}, not {value!r}. "
-                    "Build the iterator as it was built then."
-                )
-        self._batches.rewind()
-        self._seek(state["batches"])
-
-    def _identity(self) -> dict[str, Any]:
-        settings = vars(self._plan) | {"by_game": self._plan.by_game is not None}
-        del settings["rank"]  # so that one process may save the position for all
-        return FORMAT.stamp({name: int(value) for name, value in settings.items()})
-
-    def _draw(self) -> Array:
-        self._position += 1
-        return self._plan.items(*divmod(self._position - 1, len(self._plan)))
-
-    def _tell(self) -> int:
-        return self._position
-
-    def _seek(self, position: int) -> None:
-        self._position = position

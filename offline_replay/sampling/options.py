@@ -1,12 +1,21 @@
 """The options that every kind of batch takes. `Dataset.transitions` describes them."""
 
+import contextlib
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-Transform = Callable[[Any], Any]
+from offline_replay.errors import UsageError, require_flags, require_seed, require_whole
+
+Transform = Callable[..., Any]
+MAX_STEPS = 100_000  # in one stack, one horizon or one sequence
+_MAX_THREADS = 256
 
 
-class Options(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Options:
     stack_size: int
     seed: int | None
     clip_rewards: bool
@@ -15,3 +24,22 @@ class Options(NamedTuple):
     balance_games: bool
     transform: Transform | None
     threads: int
+
+    def __post_init__(self) -> None:
+        require_whole("stack_size", self.stack_size, 1, MAX_STEPS)
+        require_whole("threads", self.threads, 1, _MAX_THREADS)
+        require_seed(self.seed)
+        require_flags(clip_rewards=self.clip_rewards, channels_first=self.channels_first)
+        require_flags(full_action_set=self.full_action_set, balance_games=self.balance_games)
+        if not (self.transform is None or callable(self.transform)):
+            raise UsageError(
+                f"transform must be a function of a batch, not {self.transform!r:.80}."
+            )
+
+    @functools.cached_property
+    def transform_wants_rng(self) -> bool:
+        """A parameter that has a default, as from functools.partial, is the user's own."""
+        with contextlib.suppress(TypeError, ValueError, KeyError):  # no signature, or no `rng`
+            rng = inspect.signature(self.transform).parameters["rng"]  # type: ignore[arg-type]
+            return rng.default is rng.empty or rng.default is None
+        return False

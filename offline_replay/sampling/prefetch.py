@@ -8,8 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from offline_replay.errors import UsageError
-from offline_replay.system.arrays import Array
+from offline_replay.errors import require_whole
+
+_MAX_DEPTH = 10_000
 
 
 class Prefetcher:
@@ -21,14 +22,13 @@ class Prefetcher:
 
     def __init__(
         self,
-        draw: Callable[[], Array],
-        build: Callable[[Array], Any],
+        draw: Callable[[], Any],
+        build: Callable[[Any], Any],
         get_state: Callable[[], Any],
         set_state: Callable[[Any], None],
         depth: int,
     ) -> None:
-        if depth < 0:
-            raise UsageError(f"prefetch must be 0 or more batches, not {depth!r}.")
+        require_whole("prefetch", depth, 0, _MAX_DEPTH)
         self._draw, self._build, self._depth = draw, build, depth
         self._get_state, self._set_state = get_state, set_state
         self._ahead: collections.deque[tuple[Any, Future[Any]]] = collections.deque()

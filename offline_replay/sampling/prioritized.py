@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import UsageError, require_positive
+from offline_replay.errors import UsageError, require_number, require_positive
 from offline_replay.sampling.sum_tree import SumTree
 from offline_replay.sampling.transitions import Transitions
 from offline_replay.system.arrays import Array
@@ -36,8 +36,9 @@ class PrioritizedTransitions:
     ) -> None:
         beta, final_beta, beta_steps = self._schedule = schedule
         require_positive(beta_steps=beta_steps)
-        if not all(value >= 0 for value in (exponent, epsilon, beta, final_beta)):
-            raise UsageError("exponent, epsilon, beta and final_beta must not be negative.")
+        numbers = {"exponent": exponent, "epsilon": epsilon, "beta": beta, "final_beta": final_beta}
+        for name, value in numbers.items():
+            require_number(name, value)
         if transitions.options.balance_games:
             raise UsageError("Priorities decide what is drawn, so leave balance_games out.")
         self._transitions, self._exponent, self._epsilon = transitions, exponent, epsilon
@@ -57,6 +58,7 @@ class PrioritizedTransitions:
 
     def sample(self, batch_size: int) -> Any:
         """Draws `batch_size` transitions by priority, with `probabilities` and `weights`."""
+        self._transitions.require_room(batch_size)
         beta, items = self.beta, self.draw(self._transitions.rng, batch_size)
         fields = {
             f"stored_{name}" if name in ("probabilities", "weights") else name: values
@@ -86,6 +88,7 @@ class PrioritizedTransitions:
     def get_state(self) -> dict[str, Any]:
         """Ready for JSON, apart from the array `priorities`."""
         return {
+            "data": self._transitions.fingerprint(),
             "generator": self._transitions.get_state(),
             "batches": self._batches,
             "max_recorded_priority": self.max_recorded_priority,
@@ -94,11 +97,19 @@ class PrioritizedTransitions:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Restores the priorities and the generator from a `state` that `get_state` gave."""
-        if len(state.get("priorities", ())) != len(self):
-            raise UsageError(f"This state does not hold priorities for {len(self):,} transitions.")
+        self._transitions.require_same_data(state)
+        leaves = np.array(state.get("priorities", ()), np.float32)
+        if len(leaves) != len(self):
+            newer = self._transitions.newer_items()
+            if len(leaves) + len(newer) != len(self):
+                raise UsageError(
+                    f"This state does not hold priorities for {len(self):,} transitions."
+                )
+            # Version 0.1 saved it. The transitions that it lacked start at 1, as all others did.
+            leaves = np.insert(leaves, newer - np.arange(len(newer)), 1)
         self._transitions.set_state(state["generator"])
         self._batches, self.max_recorded_priority = state["batches"], state["max_recorded_priority"]
-        self.tree = SumTree(np.array(state["priorities"], np.float32))
+        self.tree = SumTree(leaves)
 
     def draw(self, rng: np.random.Generator, batch_size: int) -> Array:
         """Draws with `rng` once from each of `batch_size` equal parts of the total."""

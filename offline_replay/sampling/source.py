@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import Any
 
 import numpy as np
 
+from offline_replay.dataset import fingerprints
 from offline_replay.dataset.action_sets import full_set_numbers
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.errors import DatasetError, RowError, UsageError, require_positive
+from offline_replay.errors import (
+    DatasetError,
+    RowError,
+    UsageError,
+    require_positive,
+    require_whole,
+)
 from offline_replay.formats.games import FULL_ACTION_NAMES, find_game
-from offline_replay.sampling.epochs import BatchIterator, EpochPlan, GameItems
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
+from offline_replay.sampling.epochs import EpochPlan, GameItems
+from offline_replay.sampling.iterator import BatchIterator
 from offline_replay.sampling.options import Options
 from offline_replay.sampling.records import make_record
 from offline_replay.sampling.steps import Steps
 from offline_replay.system.arrays import Array
+from offline_replay.system.resources import available_memory, format_bytes
+
+_ALWAYS_FITS = 128 << 20
 
 
 class BatchSource(abc.ABC):
@@ -32,13 +45,19 @@ class BatchSource(abc.ABC):
     """
 
     kind: str
+    fields: tuple[str, ...]
 
     def __init__(
-        self, corpus: Corpus, table: EpisodeTable, first: Array, stop: Array, options: Options
+        self,
+        corpus: Corpus,
+        table: EpisodeTable,
+        steps: tuple[Array, Array],
+        states: int,
+        options: Options,
     ) -> None:
-        require_positive(stack_size=options.stack_size, threads=options.threads)
+        """Each episode gives `steps`, a first and a stop, as items of that many `states`."""
         self._corpus, self.options = corpus, options
-        self._steps = Steps(corpus, table, first, stop)
+        self._steps = Steps(corpus, table, *steps)
         if not self._steps.total:
             raise DatasetError(
                 corpus.checkpoints[0].folder,
@@ -48,10 +67,14 @@ class BatchSource(abc.ABC):
             )
         files = np.unique(table.file).tolist()
         self._frames = corpus.frames_of(files)
+        shape, dtype = corpus.schema["observation"]
+        self._item_bytes = states * options.stack_size * (math.prod(shape) * dtype.itemsize + 8)
+        self.require_room(1)
         self._frames.prepare(files)
+        self._fingerprint: str | None = None
         self.rng = np.random.default_rng(options.seed)
         names = [checkpoint.game for checkpoint in corpus.checkpoints]
-        self.games = list(dict.fromkeys(name for name in names if name))
+        self.games = corpus.games_in(table.file)
         ids = {name: number for number, name in enumerate(self.games)}
         self._game_ids = np.array([ids.get(n or "", -1) for n in names], np.int32)[table.file]
         self._has_several_games = len(set(names)) > 1
@@ -59,6 +82,12 @@ class BatchSource(abc.ABC):
         if not options.full_action_set:
             _require_one_numbering(corpus, files)
         self._action_map = _full_action_map(corpus, files) if options.full_action_set else None
+        # The field that each extra column gets, which must not be one of the batch's own.
+        self.extras = {
+            name: f"stored_{name}" if name in (*self.fields, "game_id") else name
+            for name in corpus.schema
+            if name not in CORE_COLUMNS
+        }
 
     def __len__(self) -> int:
         return self._steps.total
@@ -78,7 +107,8 @@ class BatchSource(abc.ABC):
 
     def sample(self, batch_size: int) -> Any:
         """Draws `batch_size` items uniformly with replacement, by this source's own generator."""
-        return self.batch(self.draw(self.rng, batch_size))
+        self.require_room(batch_size)
+        return self.finish(self.build(self.draw(self.rng, batch_size)))
 
     def batches(
         self,
@@ -104,7 +134,7 @@ class BatchSource(abc.ABC):
             drop_last: Drops a last, smaller batch, so that all processes get the same number.
         """
         plan = self.plan(batch_size, shuffle, seed, rank, world_size, drop_last)
-        return BatchIterator(self.batch, plan, epochs, prefetch)
+        return BatchIterator(self, plan, epochs, prefetch)
 
     def get_state(self) -> dict[str, Any]:
         """Where `sample` stands, ready for JSON."""
@@ -112,55 +142,120 @@ class BatchSource(abc.ABC):
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Makes `sample` go on from a `state` that `get_state` gave."""
-        self.rng.bit_generator.state = state
+        try:
+            self.rng.bit_generator.state = state
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{state!r:.80} is not a state that get_state gave.") from None
+
+    def fingerprint(self) -> str:
+        """The fingerprint of the selection that this was made from."""
+        if self._fingerprint is None:
+            self._fingerprint = fingerprints.fingerprint(self._corpus, self._steps.table)
+        return self._fingerprint
+
+    def require_same_data(self, state: dict[str, Any]) -> None:
+        """Refuses a saved `state` that names other data. Those of version 0.1 name none."""
+        if not isinstance(state, dict):
+            raise UsageError(f"{state!r:.80} is not a state that get_state gave.")
+        saved, table = state.get("data", self.fingerprint()), self._steps.table
+        if saved != self.fingerprint() and not fingerprints.has_fingerprint(
+            self._corpus, table, saved
+        ):
+            raise UsageError("This state was saved on other data. Open the same selection again.")
+
+    def as_released(self) -> BatchSource:
+        """The source with only the items that version 0.1 had, which its saved states count."""
+        return self
+
+    def require_room(self, batch_size: int) -> None:
+        """Refuses a `batch_size` whose batch cannot fit in memory."""
+        require_positive(batch_size=batch_size)
+        _require_room(int(batch_size) * self._item_bytes, batch_size)
 
     def plan(self, batch_size: int, shuffle: bool, seed: int | None, *sharding: Any) -> EpochPlan:
         """Each batch's items. `batch_size`, `shuffle` and `seed` are as for `batches`."""
         seed = (self.options.seed or 0) if seed is None else seed
+        self.require_room(min(require_whole("batch_size", batch_size, 1), len(self)))
         return EpochPlan(len(self), self._by_game, batch_size, seed, shuffle, *sharding)
 
     def draw(self, rng: np.random.Generator, batch_size: int) -> Array:
         """Chooses `batch_size` items with `rng`, and reads no data."""
         require_positive(batch_size=batch_size)
+        _require_room(8 * int(batch_size), batch_size)
         if self._by_game:
             return self._by_game.draw(rng, batch_size)
         return rng.integers(self._steps.total, size=batch_size)
 
     def batch(self, items: Array) -> Any:
         """The batch of these `items`, as users get it."""
-        return self.finish(self.build(items))
+        return self.finish(self.build(items), (self.options.seed or 0, *items.tolist()))
+
+    def epoch_batch(self, plan: EpochPlan, epoch: int, number: int) -> Any:
+        """Batch `number` of an `epoch` of `plan`, as users get it."""
+        return self.finish(
+            self.build(plan.items(epoch, number)), (plan.seed, plan.rank, epoch, number)
+        )
 
     def build(self, items: Array) -> dict[str, Array]:
         """Reads the arrays of these `items`, and draws nothing."""
-        episodes, steps = self._steps.at_items(items)
-        fields = self._build(episodes, steps)
+        _require_room(len(items) * self._item_bytes, len(items))
+        fields, rows, episodes = self._build(items)
+        for name, field in self.extras.items():
+            fields[field] = self._corpus.take(name, rows)
         if self._has_several_games:
             fields["game_id"] = self._game_ids[episodes]
         return fields
 
-    def finish(self, fields: dict[str, Array]) -> Any:
-        """Turns `fields` into a named tuple, and applies the transform."""
-        record = make_record(self.kind, fields)
-        return self.options.transform(record) if self.options.transform else record
+    def finish(self, fields: dict[str, Array], position: tuple[int, ...] | None = None) -> Any:
+        """Turns `fields` into a named tuple, and applies the transform.
+
+        The transform's generator follows from `position`, or else from where `sample` stands.
+        """
+        record, transform = make_record(self.kind, fields), self.options.transform
+        if transform is None:
+            return record
+        if not self.options.transform_wants_rng:
+            return transform(record)
+        if position is None:
+            state = self.rng.bit_generator.state
+            position = (state["state"]["state"], state["has_uint32"])
+        return transform(record, rng=np.random.default_rng([len(position), *position, 1]))
 
     @abc.abstractmethod
-    def _build(self, episodes: Array, steps: Array) -> dict[str, Array]: ...
+    def _build(self, items: Array) -> tuple[dict[str, Array], Array, Array]:
+        """The fields, the rows at which to read extra columns, and each item's episode."""
 
     def _stacks(self, rows: Array, stacks_first: bool) -> Array:
         options = self.options
         return self._frames.stacks(rows, options.channels_first, stacks_first, options.threads)
 
-    def _values(self, name: str, rows: Array, episodes: Array) -> Array:
-        """A column at `rows`, whose first axis goes with `episodes`, and zeros at -1."""
-        values = self._corpus.take(name, rows)
-        values[rows < 0] = 0
-        if name == "reward" and self.options.clip_rewards:
-            values.clip(-1, 1, out=values)
+    def _as_asked(self, name: str, values: Array, rows: Array, episodes: Array) -> Array:
+        """Applies the options to a column at `rows`, against which `episodes` broadcasts."""
+        if name == "reward" and self.options.clip_rewards and values.dtype != bool:
+            values.clip(0 if values.dtype.kind == "u" else -1, 1, out=values)
         if name == "action" and self._action_map is not None:
-            files = self._steps.table.file[episodes].reshape(-1, *[1] * (values.ndim - 1))
+            files = np.broadcast_to(self._steps.table.file[episodes], rows.shape)
+            files = files.reshape(rows.shape + (1,) * (values.ndim - rows.ndim))
             values[...] = self._action_map[files, values]
             values[rows < 0] = 0
         return values
+
+    def _values(self, name: str, rows: Array, episodes: Array) -> Array:
+        return self._as_asked(name, self._corpus.take(name, rows), rows, episodes)
+
+
+def _require_room(needed: int, count: int) -> None:
+    if needed > _ALWAYS_FITS and needed > (free := available_memory()):
+        raise UsageError(
+            f"A batch of {count:,} needs {format_bytes(needed)} of memory, and "
+            f"{format_bytes(free)} is free. Ask for fewer items, or shorter stacks or sequences."
+        )
+
+
+def require_source(source: BatchSource) -> BatchSource:
+    if not isinstance(source, BatchSource):
+        raise UsageError(f"Give transitions(), sequences() or states(), not {source!r:.80}.")
+    return source
 
 
 def as_integers(values: Any) -> Array:

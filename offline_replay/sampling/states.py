@@ -6,7 +6,7 @@ import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.errors import require_positive
+from offline_replay.errors import require_flags
 from offline_replay.sampling.options import Options
 from offline_replay.sampling.source import BatchSource
 from offline_replay.system.arrays import Array
@@ -15,7 +15,7 @@ from offline_replay.system.arrays import Array
 class States(BatchSource):
     """Every step whose stack is known, and whose wanted neighbours are in its own episode."""
 
-    kind = "State"
+    kind, fields = "State", ("state", "action", "previous_state", "next_state", "indices")
 
     def __init__(
         self,
@@ -25,20 +25,23 @@ class States(BatchSource):
         with_next: bool,
         options: Options,
     ) -> None:
-        require_positive(stack_size=options.stack_size)
+        require_flags(with_previous=with_previous, with_next=with_next)
         first = table.first_stacked_step(options.stack_size) + bool(with_previous)
-        super().__init__(corpus, table, first, table.length - bool(with_next), options)
         wanted = {"previous_state": with_previous, "state": True, "next_state": with_next}
         self._names = [name for name, is_wanted in wanted.items() if is_wanted]
         self._offsets = np.arange(len(self._names)) - bool(with_previous)
+        steps = (first, table.length - bool(with_next))
+        super().__init__(corpus, table, steps, len(self._names), options)
 
-    def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
+    def _build(self, items: Array) -> tuple[dict[str, Array], Array, Array]:
+        episodes, steps = self._steps.at_items(items)
         stacks = self._steps.stack_rows(episodes, steps, self._offsets, self.options.stack_size)
         states = dict(zip(self._names, self._stacks(stacks, stacks_first=True), strict=True))
         here = stacks[:, self._names.index("state"), -1]
-        return {
+        fields = {
             "state": states.pop("state"),
             "action": self._values("action", here, episodes),
             **states,
             "indices": here.astype(self._corpus.index_dtype),
         }
+        return fields, here, episodes

@@ -10,7 +10,7 @@ from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import compiled
 
 # Columns of Steps.spans: one row an episode.
-BASE, ROWS, FIRST_SLOT, LENGTH = range(4)
+BASE, ROWS, FIRST_SLOT, LENGTH, FILE, ITEM_OF_STEP_0 = range(6)
 
 
 class Steps:
@@ -25,11 +25,19 @@ class Steps:
         self.counts = np.maximum(stop - first, 0)
         self.ends = self.counts.cumsum()
         self.total = int(self.counts.sum())
-        self._first = first
-        self._item_of_step_0 = self.ends - self.counts - first
+        self.first = first
         bases, rows = corpus.bases[table.file], corpus.rows[table.file]
         first_slots = (table.start + corpus.oldest[table.file]) % rows
-        self.spans = np.stack([bases, rows, first_slots, table.length], axis=1)
+        spans = [
+            bases,
+            rows,
+            first_slots,
+            table.length,
+            table.file,
+            self.ends - self.counts - first,
+        ]
+        self.spans = np.stack(spans, axis=1)
+        self._item_of_step_0 = self.spans[:, ITEM_OF_STEP_0]
         self._keys = bases + table.start
 
     def at_items(self, items: Array) -> tuple[Array, Array]:
@@ -49,9 +57,19 @@ class Steps:
     def items(self, indices: Array) -> Array:
         """The item at each index, or -1 where it cannot be drawn."""
         episodes, steps = self.at_indices(indices)
-        offsets = steps - self._first[episodes]
+        offsets = steps - self.first[episodes]
         drawable = (steps >= 0) & (offsets >= 0) & (offsets < self.counts[episodes])
         return np.where(drawable, self._item_of_step_0[episodes] + steps, -1)
+
+    def missing_from(self, fewer: Steps) -> Array:
+        """The items that `fewer` lacks, whose steps are a part of ours in each episode."""
+        missing = [np.zeros(0, np.int64)]
+        for episode in np.flatnonzero(self.counts != fewer.counts):
+            steps = self.first[episode] + np.arange(self.counts[episode])
+            offsets = steps - fewer.first[episode]
+            lacking = (offsets < 0) | (offsets >= fewer.counts[episode])
+            missing.append(self._item_of_step_0[episode] + steps[lacking])
+        return np.concatenate(missing)
 
     def stack_rows(self, episodes: Array, steps: Array, offsets: Array, depth: int) -> Array:
         """Indices of shape (windows, offsets, depth): the stack that ends at step + offset.

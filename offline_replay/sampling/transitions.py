@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 import numpy as np
 
+from offline_replay.dataset.column_reader import ADDRESS, count_up_to, read_row
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.errors import RowError, require_discount, require_positive
-from offline_replay.formats.layouts.layout import CORE_COLUMNS
-from offline_replay.sampling.options import Options
+from offline_replay.errors import RowError, require_discount, require_whole
+from offline_replay.sampling.epochs import GameItems
+from offline_replay.sampling.options import MAX_STEPS, Options
 from offline_replay.sampling.source import BatchSource, as_integers
-from offline_replay.sampling.steps import LENGTH, index_of
+from offline_replay.sampling.steps import BASE, FILE, ITEM_OF_STEP_0, LENGTH, Steps, index_of
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import compiled
 
@@ -30,7 +32,7 @@ class Transitions(BatchSource):
     `terminal` and `indices`, in Dopamine's order, and then any extra columns.
     """
 
-    kind = "Transition"
+    kind, fields = "Transition", FIELDS
 
     def __init__(
         self,
@@ -40,22 +42,37 @@ class Transitions(BatchSource):
         gamma: float,
         options: Options,
     ) -> None:
-        require_positive(update_horizon=update_horizon, stack_size=options.stack_size)
+        require_whole("update_horizon", update_horizon, 1, MAX_STEPS)
         require_discount(gamma)
         corpus.require("action", "reward", "terminal")
-        first, stop = table.valid_transitions(corpus.wrapped, options.stack_size, update_horizon)
-        super().__init__(corpus, table, first, stop, options)
-        self._horizon = update_horizon
+        steps = table.valid_transitions(corpus.wrapped, options.stack_size, update_horizon)
+        super().__init__(corpus, table, steps, 2, options)
+        self._horizon = int(update_horizon)
         self._discounts = np.array([math.pow(gamma, n) for n in range(update_horizon)], np.float32)
-        self.extras = {
-            name: f"stored_{name}" if name in (*FIELDS, "game_id") else name
-            for name in corpus.schema
-            if name not in CORE_COLUMNS
-        }
-        # After a terminal, Dopamine reads on into the next row. That is padding, unless there
-        # is no stack; we give zeros wherever it would mix two episodes in one state.
-        unpadded = np.array([checkpoint.padding == 0 for checkpoint in corpus.checkpoints])
-        self._reads_on = unpadded[table.file] & (options.stack_size == 1)
+        self._actions, self._rewards = corpus.reader("action"), corpus.reader("reward")
+        self._terminal_dtype = corpus.schema["terminal"][1]
+        # After a terminal, Dopamine reads on into the next row. That is padding, unless there is
+        # no stack. We give zeros, except where that row starts the next selected episode.
+        self._reads_on = np.zeros(len(table), bool)
+        if options.stack_size == 1:
+            touches = table.start[1:] == (table.start + table.length)[:-1]
+            self._reads_on[:-1] = touches & (table.file[1:] == table.file[:-1])
+
+    def as_released(self) -> Transitions:
+        """The source with only the transitions that version 0.1 had."""
+        released, steps = copy.copy(self), self._released_steps()
+        vars(released).update(
+            _steps=steps, _by_game=self._by_game and GameItems(steps, self._game_ids)
+        )
+        return released
+
+    def newer_items(self) -> Array:
+        """The items that `as_released` lacks."""
+        return self._steps.missing_from(self._released_steps())
+
+    def _released_steps(self) -> Steps:
+        table, rule = self._steps.table, (self._corpus.wrapped, self.options.stack_size)
+        return Steps(self._corpus, table, *table.dopamines_transitions(*rule, self._horizon))
 
     def at(self, indices: Any) -> Any:
         """The batch for these dataset indices. One that is not a valid transition is an error."""
@@ -91,32 +108,45 @@ class Transitions(BatchSource):
         state: Array = self._stacks(self.state_rows(index), stacks_first=False)[0, 0]
         return state
 
-    def _build(self, episodes: Array, steps: Array) -> dict[str, Array]:
-        depth, schema = self.options.stack_size, self._corpus.schema
-        stacks, path, terminal = _plan(
-            self._steps.spans, self._reads_on, episodes, steps, depth, self._horizon
-        )
-        here, after = stacks[:, 0, -1], stacks[:, 1, -1]
+    def _build(self, items: Array) -> tuple[dict[str, Array], Array, Array]:
+        # All small fields in one compiled call: writing the states pushes each call's code out
+        # of the processor's caches, so a NumPy call here costs ten times what it seems to.
+        steps, action, reward, count = self._steps, self._actions, self._rewards, len(items)
+        while True:
+            unplaced, stacks, episodes, indices, actions, rewards, terminal = _plan(
+                items, steps.ends, steps.spans, self._reads_on, self.options.stack_size,
+                self._horizon, action.places, action.blank, reward.places, reward.blank,
+            )  # fmt: skip
+            if not len(unplaced):
+                break
+            for file in set(unplaced.tolist()):
+                action.place(file)
+                reward.place(file)
         states = self._stacks(stacks, stacks_first=True)
-        rewards = self._values("reward", path, episodes)
-        if self._horizon == 1:
-            reward = rewards[:, 0] + 0  # as a sum would, this turns -0.0 into 0.0
-        else:
-            steps_last = rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)  # it is slow
-            reward = np.add.reduce(steps_last * self._discounts, -1)
+        actions, rewards = (
+            action.as_stored(actions, (2, count)),
+            reward.as_stored(rewards, (self._horizon + 1, count)),
+        )
+        if self.options.clip_rewards or self.options.full_action_set:
+            self._as_asked("action", actions, stacks[:, :, -1].T, episodes)
+            self._as_asked("reward", rewards, indices, episodes)
         fields = {
             "state": states[0],
-            "action": self._values("action", here, episodes),
-            "reward": reward.astype(schema["reward"][1], copy=False),
+            "action": actions[0],
+            "reward": rewards[0] if self._horizon == 1 else self._discounted(rewards[:-1]),
             "next_state": states[1],
-            "next_action": self._values("action", after, episodes),
-            "next_reward": self._values("reward", after, episodes),
-            "terminal": terminal.astype(schema["terminal"][1]),
-            "indices": here.astype(self._corpus.index_dtype),
+            "next_action": actions[1],
+            "next_reward": rewards[-1],
+            "terminal": terminal.astype(self._terminal_dtype, copy=False),
+            "indices": indices.astype(self._corpus.index_dtype),
         }
-        for name, field in self.extras.items():
-            fields[field] = self._corpus.take(name, here)
-        return fields
+        return fields, indices, episodes
+
+    def _discounted(self, rewards: Array) -> Array:
+        """In floats, even for whole or boolean rewards, whose sum would be cut short."""
+        steps_last = np.ascontiguousarray(rewards.transpose(*range(1, rewards.ndim), 0))
+        total: Array = np.add.reduce(steps_last * self._discounts, -1)
+        return total
 
     def _refusal(self, index: int) -> RowError:
         corpus, indices = self._corpus, as_integers(index)
@@ -126,13 +156,14 @@ class Transitions(BatchSource):
         checkpoint = corpus.checkpoints[file]
         own = checkpoint.episodes
         (episode,), (step,) = self._steps.at_indices(indices)
+        ends_well = self._steps.table.terminated[episode]
         if time >= checkpoint.ring.filled:
             why = "lies past add_count, so it is uninitialised, or stale from an earlier suffix"
         elif not np.any((own.start <= time) & (time < own.start + own.length)):
             why = "is padding before an episode, not a step"
         elif step < 0:
             why = "is outside the selection"
-        elif time + self._horizon > self._steps.table.wall[episode]:
+        elif step + self._horizon >= self._steps.table.length[episode] and not ends_well:
             why = f"is within the horizon ({self._horizon}) of a time-out, a cut or the file's end"
         else:
             why = "is so close to the oldest row at hand that its stack is incomplete"
@@ -144,21 +175,53 @@ class Transitions(BatchSource):
 
 @compiled
 def _plan(
-    spans: Array, reads_on: Array, episodes: Array, steps: Array, depth: int, horizon: int
-) -> tuple[Array, Array, Array]:
-    """The rows of both stacks, the rows whose rewards count, and whether a terminal is met."""
-    stacks = np.full((len(steps), 2, depth), -1)
-    path = np.full((len(steps), horizon), -1)
-    terminal = np.empty(len(steps), np.bool_)
-    for item in range(len(steps)):
-        span, step = spans[episodes[item]], steps[item]
+    items: Array,
+    ends: Array,
+    spans: Array,
+    reads_on: Array,
+    depth: int,
+    horizon: int,
+    action_places: Array,
+    no_action: Array,
+    reward_places: Array,
+    no_reward: Array,
+) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+    """The rows of both stacks, and the small fields. First come the files that were not placed.
+
+    The actions are this step's and the next state's. The rewards are those along the horizon,
+    and then the next state's.
+    """
+    count = len(items)
+    stacks = np.full((count, 2, depth), -1)
+    episodes, indices, unplaced = (
+        np.empty(count, np.int64),
+        np.empty(count, np.int64),
+        np.empty(count, np.int64),
+    )
+    actions = np.zeros((2, count, len(no_action)), no_action.dtype)
+    rewards = np.zeros((horizon + 1, count, len(no_reward)), no_reward.dtype)
+    terminal, missing = np.empty(count, np.uint8), 0
+    for row in range(count):
+        episodes[row] = min(count_up_to(ends, items[row]), len(ends) - 1)
+    for row in range(count):
+        span = spans[episodes[row]]
+        step, file, base = items[row] - span[ITEM_OF_STEP_0], span[FILE], span[BASE]
+        if action_places[file, ADDRESS] == 0 or reward_places[file, ADDRESS] == 0:
+            unplaced[missing], missing = file, missing + 1
+            continue
         # A valid transition reaches its episode's end only if that is a terminal.
         arrival = min(step + horizon, span[LENGTH])
-        terminal[item] = arrival == span[LENGTH]
-        for ahead in range(arrival - step):
-            path[item, ahead] = index_of(span, step + ahead)
+        terminal[row], indices[row] = arrival == span[LENGTH], index_of(span, step)
         for stack, newest in enumerate((step, arrival)):
             for age in range(min(depth, newest + 1)):
-                if newest - age < span[LENGTH] or reads_on[episodes[item]]:
-                    stacks[item, stack, depth - 1 - age] = index_of(span, newest - age)
-    return stacks, path, terminal
+                if newest - age < span[LENGTH] or reads_on[episodes[row]]:
+                    stacks[row, stack, depth - 1 - age] = index_of(span, newest - age)
+        read_row(action_places, file, indices[row] - base, actions[0, row])
+        for ahead in range(arrival - step):
+            read_row(reward_places, file, index_of(span, step + ahead) - base, rewards[ahead, row])
+        for part in range(len(no_reward)):  # As Dopamine's sum does, this turns -0.0 into 0.0.
+            rewards[0, row, part] += no_reward[part]
+        if stacks[row, 1, -1] >= 0:
+            read_row(action_places, file, stacks[row, 1, -1] - base, actions[1, row])
+            read_row(reward_places, file, stacks[row, 1, -1] - base, rewards[horizon, row])
+    return unplaced[:missing], stacks, episodes, indices, actions, rewards, terminal

@@ -123,7 +123,7 @@ def test_episodes_know_their_game_run_and_suffix(root):
     [
         (lambda d: d.random_episodes(), "either steps or fraction"),
         (lambda d: d.random_episodes(steps=3), "selects nothing"),
-        (lambda d: d.best_episodes(fraction=10), "at most 1"),
+        (lambda d: d.best_episodes(fraction=10), "from 0 to 1"),
         (lambda d: d.rows(0, 8).best_episodes(1), "none of the 4 episodes is complete"),
         (lambda d: d.rows(0, 8).random_episodes(99), "none of the 4 episodes is complete"),
         (lambda d: d.split(1.0), "between 0 and 1"),

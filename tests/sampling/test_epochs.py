@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offline_replay import OfflineReplayError, open_dataset
+from offline_replay import OfflineReplayError, TorchDataset, open_dataset
 from offline_replay.sampling.permutation import permute
 from tests.stock_logs import Plan, write
 
@@ -78,3 +78,22 @@ def test_a_saved_position_resumes_across_an_epochs_end(states, prefetch):
     assert indices(resumed) == indices(whole[11:])
     with pytest.raises(OfflineReplayError, match="seed=4, not 5"):
         states.batches(8, seed=5).set_state(position)
+
+
+def test_a_transforms_generator_follows_the_seed_and_the_position(tmp_path):
+    write(Plan(((25, "terminal"),) * 4, 200), tmp_path)
+
+    def noisy(seed):
+        return open_dataset(tmp_path).states(seed=seed, transform=lambda batch, rng: rng.random())
+
+    draws = [list(noisy(0).batches(10, 2, rank=rank, world_size=2)) for rank in (0, 1)]
+    assert draws[0] == list(noisy(0).batches(10, 2, prefetch=3, world_size=2))
+    epoch = TorchDataset(noisy(0), 10, world_size=2)
+    epoch.set_epoch(1)
+    assert [epoch[number] for number in range(5)] == draws[0][5:]
+    source = noisy(0)
+    drawn = [source.sample(1) for _ in range(5)]
+    state, following = source.get_state(), source.sample(1)
+    source.set_state(state)
+    assert source.sample(1) == following
+    assert len({*draws[0], *draws[1], *noisy(1).batches(10, 1), *drawn}) == 35

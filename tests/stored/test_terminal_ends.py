@@ -34,10 +34,18 @@ def _in_a_copy(tmp_path, monkeypatch):
     ("name", "kind"),
     [("uniform", FixedReplayBuffer), ("prioritized", PrioritizedFixedReplayBuffer)],
 )
-def test_a_buffer_goes_on_with_the_batches_it_would_have_drawn(name, kind):
-    buffer = kind(**BUFFER)
-    buffer.load(name, 0)
-    assert [buffer.sample_index_batch(4) for _ in range(3)] == FACTS[name]["next"]
+def test_a_buffer_goes_on_from_its_generator_and_now_draws_the_last_terminals(name, kind):
+    buffers = kind(**BUFFER), kind(**BUFFER)
+    for buffer in buffers:
+        buffer.load(name, 0)
+    drawn, again = (buffer.sample_index_batch(2000) for buffer in buffers)
+    steps = np.concatenate([episode.indices for episode in buffer.dataset.episodes])
+    assert drawn == again and set(FACTS[name]["valid"]) < set(drawn) == set(steps)
+
+
+def test_the_released_fingerprint_matches():
+    assert open_dataset("replay_logs").has_fingerprint(FACTS["fingerprint"])
+    assert not open_dataset("replay_logs", suffixes=0).has_fingerprint(FACTS["fingerprint"])
 
 
 def test_each_priority_stays_with_its_transition():
@@ -51,10 +59,20 @@ def test_each_priority_stays_with_its_transition():
     assert sampler.priorities(facts["updated"]).tolist() == facts["priorities"]
 
 
-def test_an_iterator_goes_on_from_its_position():
-    batches = open_dataset("replay_logs").transitions(2, 2).batches(4, epochs=2, seed=5)
-    batches.set_state(FACTS["position"]["state"])
-    assert [batch.indices.tolist() for batch in batches] == FACTS["position"]["next"]
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_an_iterator_ends_its_epoch_as_it_would_have_and_the_next_has_every_step(prefetch):
+    source, state, found = (
+        open_dataset("replay_logs").transitions(2, 2),
+        FACTS["position"]["state"],
+        [],
+    )
+    for _ in range(10):  # each time from the position that the last iterator saved
+        batches = source.batches(4, epochs=2, prefetch=prefetch, seed=5)
+        batches.set_state(state)
+        found.append(next(batches).indices.tolist())
+        state = json.loads(json.dumps(batches.get_state()))
+    assert found[:3] == FACTS["position"]["next"][:3] and not list(batches)
+    assert sorted(np.concatenate(found[3:])) == source[:].indices.tolist()
 
 
 @pytest.mark.parametrize(("folder", "steps"), [("export", range(13, 26)), ("shards", range(1, 26))])

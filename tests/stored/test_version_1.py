@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from offline_replay import DatasetWarning, open_dataset, train
+from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.training.evaluation import load_trained
 from offline_replay.training.results import read_results
 from tests.training.runs import arrays, moved, same
@@ -46,7 +47,9 @@ def test_the_agent_is_built_again_with_its_weights():
     assert same(*({n: a[n] for n in a if n.startswith("online/")} for a in (loaded, stored)))
 
 
-def test_the_run_resumes_as_if_it_had_never_stopped():
+def test_the_run_resumes_as_if_it_had_never_stopped(monkeypatch):
+    # That release never drew these logs' last terminal. With its rule, its weights must come out.
+    monkeypatch.setattr(EpisodeTable, "valid_transitions", EpisodeTable.dopamines_transitions)
     run = Path("run")
     before, first = arrays(run, 0), read_results(run).iterations[0]
     with warnings.catch_warnings():

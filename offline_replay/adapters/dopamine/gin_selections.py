@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import gin
 
+from offline_replay.dataset.added_columns import Values
 from offline_replay.dataset.episode import Episode
 from offline_replay.errors import UsageError
 from offline_replay.formats.file_choice import Names
@@ -41,6 +42,16 @@ def random_episodes(
     steps: int | None = None, fraction: float | None = None, seed: int = 0
 ) -> Selector:
     return lambda dataset: dataset.random_episodes(steps, fraction, seed)
+
+
+@_configurable
+def random_episodes_per_suffix(steps: int = gin.REQUIRED, seed: int = 0) -> Selector:
+    return lambda dataset: dataset.random_episodes_per_suffix(steps, seed)
+
+
+@_configurable
+def with_columns(**columns: Values) -> Selector:
+    return lambda dataset: dataset.with_columns(**columns)
 
 
 @_configurable

@@ -7,7 +7,17 @@ from hypothesis import strategies as st
 
 from offline_replay import DatasetError, FixedReplayBuffer
 from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
-from tests.stock_logs import EXTRAS, SHAPE, Plan, plans, stock_reader, stock_valid, write
+from tests.stock_logs import (
+    EXTRAS,
+    SHAPE,
+    Plan,
+    all_valid,
+    ending_slots,
+    plans,
+    stock_reader,
+    stock_valid,
+    write,
+)
 
 
 def assert_same_batch(ours, theirs, elements, offset=0):
@@ -29,7 +39,7 @@ def test_valid_set_and_batches_equal_dopamines(tmp_path_factory, plan, horizon, 
     folder = tmp_path_factory.mktemp("logs")
     episodes = write(plan, folder)
     stock = stock_reader(plan, folder, update_horizon=horizon, gamma=0.9)
-    valid = stock_valid(stock, episodes)
+    valid, shared = all_valid(stock, episodes), stock_valid(stock, episodes)
     common = {"stack_size": plan.stack_size, "batch_size": 8, "update_horizon": horizon}
     if not valid:
         with pytest.raises(DatasetError, match="nothing to sample"):
@@ -45,12 +55,13 @@ def test_valid_set_and_batches_equal_dopamines(tmp_path_factory, plan, horizon, 
     assert [i for i in everything if ours.is_valid_transition(i)] == sorted(valid)
     assert set(ours.sample_index_batch(40 * len(valid))) == set(valid)
     assert ours.get_transition_elements() == stock.get_transition_elements()
-    assert_same_batch(
-        ours.sample_transition_batch(len(valid), valid),
-        stock.sample_transition_batch(len(valid), valid),
-        stock.get_transition_elements(),
-    )
-    for index in valid[:5]:
+    if shared:
+        assert_same_batch(
+            ours.sample_transition_batch(len(shared), shared),
+            stock.sample_transition_batch(len(shared), shared),
+            stock.get_transition_elements(),
+        )
+    for index in shared[:5]:
         assert np.array_equal(ours.get_observation_stack(index), stock.get_observation_stack(index))
         assert np.array_equal(ours.get_terminal_stack(index), stock.get_terminal_stack(index))
     assert ours.episode_end_indices == stock.episode_end_indices
@@ -69,7 +80,9 @@ def test_indices_run_on_across_files(tmp_path_factory, all_plans):
     ours, offset = FixedReplayBuffer(data_dir=folder, stack_size=3), 0
     for plan, episodes, stock in files:
         valid = sorted(stock_valid(stock, episodes))
-        assert [s for s in range(plan.capacity) if ours.is_valid_transition(offset + s)] == valid
+        assert [
+            s for s in range(plan.capacity) if ours.is_valid_transition(offset + s)
+        ] == all_valid(stock, episodes)
         assert_same_batch(
             ours.sample_transition_batch(indices=np.array(valid) + offset),
             stock.sample_transition_batch(len(valid), valid),
@@ -88,13 +101,17 @@ def test_another_stack_size_never_mixes_episodes(tmp_path_factory, plan, stack_s
     # Dopamine's verdict on the far side of a transition does not depend on the stack.
     ahead = stock_reader(Plan((), plan.capacity, 1), folder, update_horizon=horizon)
     cursor, wrapped = ahead.cursor(), ahead.is_full()
+    ending = ending_slots(episodes, stack_size, horizon)
     expected = [
         (episode, step)
         for episode in episodes
         for step, slot in enumerate(episode.slots)
-        if ahead.is_valid_transition(slot)
-        and (episode.has_start or step >= stack_size - 1)
-        and not (wrapped and (slot - cursor) % plan.capacity < stack_size)
+        if slot in ending
+        or (
+            ahead.is_valid_transition(slot)
+            and (episode.has_start or step >= stack_size - 1)
+            and not (wrapped and (slot - cursor) % plan.capacity < stack_size)
+        )
     ]
     assume(expected)
     ours = FixedReplayBuffer(data_dir=folder, stack_size=stack_size, update_horizon=horizon)
@@ -114,7 +131,7 @@ def test_every_transition_of_unequal_files_is_equally_likely(tmp_path):
     valid, offset = [], 0
     for suffix, plan in enumerate(all_plans):
         episodes = write(plan, tmp_path, suffix)
-        valid += [offset + s for s in stock_valid(stock_reader(plan, tmp_path, suffix), episodes)]
+        valid += [offset + s for s in all_valid(stock_reader(plan, tmp_path, suffix), episodes)]
         offset += plan.capacity
     ours = FixedReplayBuffer(data_dir=tmp_path, seed=0)
     counts = np.bincount(ours.sample_index_batch(500 * len(valid)), minlength=offset)
