@@ -30,6 +30,7 @@ SHORT_TRAINING = [
 SHORTENED = {
     "record": SHORT_RECORDING,
     "train": SHORT_TRAINING,
+    "online": [flag.replace("FixedReplay", "") for flag in SHORT_TRAINING],
     "sweep": [*SHORT_TRAINING, "--seeds=0", "--games=Breakout"],
     "evaluate": ["--max_steps_per_episode=8"],
 }
@@ -56,12 +57,13 @@ def verbs(page):
 
 def shortened(words):
     added = SHORTENED.get(words[0], [])
-    replaced = tuple(flag.partition("=")[0] + "=" for flag in added if flag not in SHORT_TRAINING)
+    replaced = tuple(flag.partition("=")[0] + "=" for flag in added if "gin_bindings" not in flag)
     return [word for word in words if not word.startswith(replaced)] + added
 
 
 def run_verbs(lines):
     for words in lines:
+        assert words[0] != "download", "no test may contact the published address"
         assert main(shortened(words)) == 0, words
 
 

@@ -13,18 +13,20 @@ from offline_replay.errors import DatasetWarning, OfflineReplayError
 # needs inside run, so that --help stays instant.
 VERBS = {
     "demo": "record Breakout, then watch DQN and CQL learn from the logs",
+    "download": "get the DQN Replay Dataset from RL Unplugged, as packed files",
     "inspect": "show the steps, episodes and returns of each checkpoint",
     "verify": "read every byte of a dataset and list its problems",
     "play": "write an episode as MP4 or GIF",
-    "pack": "pack checkpoints into the cache ahead of time",
+    "pack": "pack checkpoints into the cache, or into a standalone copy",
     "cache": "list or prune packed files",
     "train": "train an agent on replay logs",
+    "online": "train a stock agent online, from offline weights or with fixed data",
     "evaluate": "score a training checkpoint in the emulator",
     "sweep": "train games x configs x seeds",
     "report": "compare runs over seeds",
     "record": "play a game and write replay logs",
-    "import": "turn Atari-HEAD, RLDS or Minari data into replay logs",
-    "export": "write a selection as checkpoints, shards or a Minari dataset",
+    "import": "turn RL Unplugged, Atari-HEAD, RLDS, Minari or JAX data into replay logs",
+    "export": "write a selection as logs, packed files, shards or a Minari dataset",
 }
 
 

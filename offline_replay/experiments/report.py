@@ -63,7 +63,8 @@ def build_report(paths: Iterable[str | os.PathLike[str]], seed: int = 0) -> Repo
     for run in (run for file in find_results(paths) for run in _read_runs(file)):
         results = run.results
         if not run.curve:
-            notes.append(f"{run.folder} is left out: it has no evaluation.")
+            if not any(run.folder.glob(f"evaluations/*/{FILE_NAME}")):  # those have their own rows
+                notes.append(f"{run.folder} is left out: it has no evaluation.")
         elif not all(map(math.isfinite, run.curve.values())):
             notes.append(f"{run.folder} is left out: one of its scores is not a finite number.")
         else:
@@ -141,7 +142,7 @@ def _summarize(runs: Sequence[Run], seed: int) -> Group:
 
 def _cautions(groups: Sequence[Group]) -> Iterator[str]:
     for game in dict.fromkeys(group.game for group in groups if group.game):
-        if len({group.final.updates for group in groups if group.game == game}) > 1:
+        if len({group.final.updates for group in groups if group.game == game} - {0}) > 1:
             yield f"{game}: the runs differ in length, and each length has its own row."
     for group in groups:
         name = f"{group.game_name}, {group.config}"

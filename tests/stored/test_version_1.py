@@ -10,8 +10,8 @@ import pytest
 
 from offline_replay import DatasetWarning, open_dataset, train
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.training.evaluation import load_trained
 from offline_replay.training.results import read_results
+from offline_replay.training.trained_runs import load_policy
 from tests.training.runs import arrays, moved, same
 
 
@@ -43,7 +43,7 @@ def test_the_results_are_read():
 
 
 def test_the_agent_is_built_again_with_its_weights():
-    loaded, stored = load_trained(Path("run")).agent.get_arrays(), arrays(Path("run"), 0)
+    loaded, stored = load_policy("run").agent.get_arrays(), arrays(Path("run"), 0)
     assert same(*({n: a[n] for n in a if n.startswith("online/")} for a in (loaded, stored)))
 
 
