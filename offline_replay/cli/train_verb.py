@@ -16,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--agent_name", help="batch_rl's dqn, c51, quantile or multi_head_dqn, or a baseline")
     add("--init_checkpoint_dir", help="start from the weights of this run")
     add("--seed", type=int, help="of the agent, the sampler and the environment (default: 0)")
+    add("--games", help="as in Pong,Breakout (default: all, each with a score of its own)")
     add("--suffixes", help="as in 0-9,49 (default: all)")
     add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
     add("--game", help="an ALE game or a Gymnasium id (default: the data's)")
     add("--rom", help="a ROM file to evaluate on in place of ALE's")
+    add("--validation_fraction", type=float, help="the share of episodes to hold out and score")
+    add("--keep_best", help="also keep the best checkpoint by a metric, as in validation_loss")
     add("--label", help="the run's name in reports (default: from the gin files)")
 
 

@@ -30,10 +30,23 @@ def bound(configurable: str, parameter: str) -> Any:
     return copy.deepcopy(value)  # This is how gin evaluates a reference.
 
 
+def own_environment_fn(factory: Any = None) -> Any:
+    """The user's factory, if any. Dopamine's JAX configs bind theirs on its TrainRunner."""
+    for runner in ("Runner", "TrainRunner"):
+        factory = factory or bound(runner, "create_environment_fn")
+    return None if getattr(factory, "__name__", "") == "create_atari_environment" else factory
+
+
+def bound_on_buffer(parameter: str) -> Any:
+    buffers = ("WrappedFixedReplayBuffer", "PrioritizedFixedReplayBuffer", "FixedReplayBuffer")
+    values = (bound(buffer, parameter) for buffer in buffers)
+    return next((value for value in values if value is not None), None)
+
+
 def create_environment(task: Task | None, rom: str | None, factory: Any = None) -> Environment:
     """None if neither the user nor the data names one."""
-    factory = factory or bound("Runner", "create_environment_fn")
-    if factory is None or factory.__name__ == "create_atari_environment":
+    factory = own_environment_fn(factory)
+    if factory is None:
         return task and task_environment(task, rom)
     if rom is not None:
         raise UsageError("A ROM cannot be given to your own create_environment_fn. Omit one.")

@@ -10,17 +10,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
-from offline_replay.errors import DatasetError, MissingFileError, explaining
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, explaining
 from offline_replay.play.environments import Task
 from offline_replay.system.atomic import flush_to_disk
 from offline_replay.system.versions import Format
+from offline_replay.training.best import Criterion
+from offline_replay.training.first_release import as_first_release_ran
 from offline_replay.training.results import Iteration, parse_iteration
 
-FORMAT = Format("offline_replay.training_checkpoint", 1)
+FORMAT = Format("offline_replay.training_checkpoint", 2)
 LOCK_NAME = ".train.lock"  # held by the process that trains in a folder
 _RECORD, _ARRAYS, _BUNDLE = "checkpoint.json", "agent.npz", "bundle.pickle"
+_SCRATCH = ".scratch"  # Whatever a kill leaves here is never read.
 _REMEDY = "Delete this checkpoint's folder, and the one before it is used"
 
 
@@ -38,6 +42,15 @@ class Setup:
     observation_dtype: str
     max_steps_per_episode: int | None
     gin_config: str
+    # Version 1 has none of these.
+    games: tuple[str, ...] = ()  # of a run on several, whose `task` is None
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # the user's, with folders
+    keep_best: str | None = None
+
+    @property
+    def tasks(self) -> list[Task]:
+        """All that the run is scored on."""
+        return [self.task] if self.task else [Task(game, True) for game in self.games]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +68,21 @@ def saved_iterations(base_dir: Path) -> list[int]:
     return sorted(int(path.name) for path in _numbered_folders(base_dir) if _is_ours(path))
 
 
-def require_no_other_checkpoints(base_dir: Path) -> None:
+def lock_folder(base_dir: Path) -> filelock.BaseFileLock:
+    """Makes the folder, and takes it for one run until the lock is released."""
+    _require_no_other_checkpoints(base_dir)
+    with explaining(base_dir, "it cannot be made a folder", "Choose another --base_dir", OSError):
+        base_dir.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(base_dir / LOCK_NAME, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        remedy = "Wait for it, or choose another --base_dir"
+        raise DatasetError(base_dir, "another run is training here", remedy) from None
+    return lock
+
+
+def _require_no_other_checkpoints(base_dir: Path) -> None:
     """Dopamine's runner also writes in checkpoints/, and numbers folders there as we do."""
     others = [p for p in _numbered_folders(base_dir) if not _is_ours(p) and any(p.iterdir())]
     if others or any(base_dir.glob("checkpoints/sentinel_checkpoint_complete.*")):
@@ -76,8 +103,14 @@ def _is_ours(folder: Path) -> bool:
     return any((folder / name).exists() for name in (_RECORD, _ARRAYS, _BUNDLE))
 
 
-def find_checkpoint(path: Path, iteration: int | None = None) -> TrainingCheckpoint:
-    """`path` is a base_dir, its checkpoints folder, or one checkpoint. The default is the last."""
+def find_checkpoint(path: Path, iteration: int | str | None = None) -> TrainingCheckpoint:
+    """`path` is a base_dir, its checkpoints folder, or one checkpoint.
+
+    `iteration` is a number, "best" for the one that keep_best keeps, or None for the last.
+    """
+    is_number = hasattr(iteration, "__index__") and not isinstance(iteration, bool)
+    if not (is_number or iteration is None or (isinstance(iteration, str) and iteration == "best")):
+        raise UsageError(f'iteration must be a whole number or "best", not {iteration!r:.80}.')
     path = path.expanduser().absolute()
     if (path / _RECORD).is_file() and iteration is None:
         return read_checkpoint(path)
@@ -86,6 +119,12 @@ def find_checkpoint(path: Path, iteration: int | None = None) -> TrainingCheckpo
     if not saved:
         remedy = "Name the --base_dir of a run that has finished an iteration"
         raise MissingFileError(path, "it holds no training checkpoint", remedy)
+    if iteration == "best":
+        last = find_checkpoint(base_dir)
+        iteration = best_iteration(last.setup, last.iterations, saved)
+        if iteration is None:
+            remedy = f"Train with --keep_best, or choose an iteration from {saved}"
+            raise MissingFileError(path, "it has kept no best checkpoint", remedy)
     if iteration is not None and iteration not in saved:
         cause = f"it has no checkpoint of iteration {iteration}"
         raise MissingFileError(path, cause, f"Choose from {saved}")
@@ -93,22 +132,29 @@ def find_checkpoint(path: Path, iteration: int | None = None) -> TrainingCheckpo
     return read_checkpoint(base_dir / "checkpoints" / str(chosen))
 
 
+def best_iteration(setup: Setup, iterations: list[Iteration], saved: list[int]) -> int | None:
+    if setup.keep_best is None:
+        return None
+    return Criterion.parse(setup.keep_best).choose(iterations, saved)
+
+
 def read_checkpoint(folder: Path) -> TrainingCheckpoint:
     with _readable(folder / _RECORD):
         fields = FORMAT.read(folder / _RECORD, _REMEDY)
-        setup = {field.name: fields[field.name] for field in dataclasses.fields(Setup)}
+        setup = {f.name: fields[f.name] for f in dataclasses.fields(Setup) if f.name in fields}
         setup["task"] = setup["task"] and Task(**setup["task"])
         setup["observation_shape"] = tuple(setup["observation_shape"])
+        setup["games"] = tuple(setup.get("games", ()))
+        if fields["version"] == 1:
+            setup["gin_config"] = as_first_release_ran(setup["gin_config"])
         return TrainingCheckpoint(
             folder, Setup(**setup), list(map(parse_iteration, fields["iterations"]))
         )
 
 
-def write_checkpoint(
-    base_dir: Path, agent: Any, setup: Setup, iterations: list[Iteration], keep: int | None
-) -> None:
-    root, number = base_dir / "checkpoints", iterations[-1].iteration
-    scratch = root / ".scratch"  # Whatever a kill leaves here is never read.
+def stage_checkpoint(base_dir: Path, agent: Any, number: int) -> None:
+    """Writes the agent as it is now. It becomes a checkpoint only with `commit_checkpoint`."""
+    scratch = base_dir / "checkpoints" / _SCRATCH
     shutil.rmtree(scratch, ignore_errors=True)
     partial = scratch / str(number)
     partial.mkdir(parents=True)
@@ -118,14 +164,25 @@ def write_checkpoint(
     else:  # A stock agent, or its subclass, may put anything in its bundle.
         bundle = agent.bundle_and_checkpoint(str(partial), number)
         (partial / _BUNDLE).write_bytes(pickle.dumps((bundle, getattr(agent, "_rng", None))))
+
+
+def commit_checkpoint(
+    base_dir: Path, setup: Setup, iterations: list[Iteration], keep: int | None
+) -> int | None:
+    """Also deletes all but the best and the last `keep`. Returns the best one's iteration."""
+    root, number = base_dir / "checkpoints", iterations[-1].iteration
+    partial = root / _SCRATCH / str(number)
     history = [dataclasses.asdict(entry) for entry in iterations]
     FORMAT.write(partial / _RECORD, {**dataclasses.asdict(setup), "iterations": history})
     for file in filter(Path.is_file, partial.rglob("*")):
         flush_to_disk(file)
     partial.rename(root / str(number))
-    for old in saved_iterations(base_dir)[:-keep] if keep else ():
-        (root / str(old)).rename(scratch / str(old))
-    shutil.rmtree(scratch)
+    saved = saved_iterations(base_dir)
+    best = best_iteration(setup, iterations, saved)
+    for old in set(saved[:-keep] if keep else ()) - {best}:
+        (root / str(old)).rename(root / _SCRATCH / str(old))
+    shutil.rmtree(root / _SCRATCH)
+    return best
 
 
 def resume_agent(agent: Any, checkpoint: TrainingCheckpoint) -> None:
@@ -152,10 +209,9 @@ def load_weights(agent: Any, checkpoint: TrainingCheckpoint) -> None:
 
 def start_from(agent: Any, path: Path) -> None:
     """Takes the weights of a run of ours or, for a stock agent, of one of Dopamine's own."""
-    from dopamine.discrete_domains import checkpointer
-
-    folder = str(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
-    number = checkpointer.get_latest_checkpoint_number(folder)
+    folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+    marks = (mark.suffix[1:] for mark in folder.glob("sentinel_checkpoint_complete.*"))
+    number = max(map(int, filter(str.isdecimal, marks)), default=-1)
     if number < 0:
         load_weights(agent, find_checkpoint(path))
     elif hasattr(agent, "get_arrays"):
@@ -163,7 +219,7 @@ def start_from(agent: Any, path: Path) -> None:
     else:
         with _only_the_learner(agent):
             bundle = pickle.loads(Path(folder, f"ckpt.{number}").read_bytes())
-            agent.unbundle(folder, number, bundle)
+            agent.unbundle(str(folder), number, bundle)
     agent.training_steps = 0
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gin
 import numpy as np
@@ -14,8 +15,13 @@ from offline_replay.errors import UsageError
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
 from offline_replay.sampling.dataset import Dataset
-from offline_replay.training.gin_files import load_gin, plain_errors, require_gin_files
+from offline_replay.training import batch_rl
+from offline_replay.training.gin_files import gin_lines, load_gin, plain_errors, require_gin_files
 from offline_replay.training.results import Results
+from offline_replay.training.runner_settings import check_settings
+
+if TYPE_CHECKING:
+    from offline_replay.training.iterating import Callback
 
 BASELINES = ("dqn", "cql", "qr_dqn", "rem", "c51", "iqn", "dr3", "bc")
 # batch_rl's --agent_name, and our config for each.
@@ -32,6 +38,7 @@ def train(
     create_environment_fn: Any = None,
     agent: Any = None,
     replay_dir: Paths | Dataset | None = None,
+    games: Names = None,
     suffixes: Names = None,
     skip_bad: bool | None = None,
     game: str | None = None,
@@ -39,12 +46,19 @@ def train(
     seed: int | None = None,
     label: str | None = None,
     init_checkpoint_dir: str | os.PathLike[str] | None = None,
+    clip_rewards: bool | None = None,
     num_iterations: int | None = None,
     training_steps: int | None = None,
     evaluation_steps: int | None = None,
     evaluation_episodes: int | None = None,
     max_steps_per_episode: int | None = None,
+    num_envs: int | None = None,
+    overlap_evaluation: bool | None = None,
+    validation_fraction: float | None = None,
+    validation_steps: int | None = None,
     keep_checkpoints: int | None = None,
+    keep_best: str | None = None,
+    callbacks: Callback | Sequence[Callback] | None = None,
     show_progress: bool | None = None,
 ) -> Results:
     """Runs or resumes an experiment. This replaces the process's gin configuration.
@@ -57,17 +71,27 @@ def train(
         gin_bindings: Lines of gin, which override the files.
         agent_name: A baseline, by our name or by batch_rl's.
         replay_dir: A run, a game, a root of games, a list of those, or a Dataset.
-        suffixes, skip_bad: As for `open_dataset`.
+        games, suffixes, skip_bad: As for `open_dataset`. Each of several games is scored.
         game: The ALE game or Gymnasium id to evaluate on. The default is the data's.
         rom: A ROM file to evaluate on, in place of ALE's.
         seed: Seeds the agent, the sampler and the environment.
         label: The run's name in reports.
         init_checkpoint_dir: A run whose weights to start from.
+        clip_rewards: Trains on rewards clipped to [-1, 1]. Unset, they are used as logged.
         num_iterations, training_steps: The run's length, and the agent steps in an iteration.
         evaluation_steps: Whole games are played until this many steps have passed.
         evaluation_episodes: A number of games to play instead.
         max_steps_per_episode: A game is stopped after this many steps.
+        num_envs: How many emulators a baseline plays in at once.
+        overlap_evaluation: Evaluates while the next iteration trains. Unset, it is on for a
+            baseline that trains on an accelerator.
+        validation_fraction: The share of episodes that is held out, and scored each iteration.
+        validation_steps: At most this many held-out transitions are scored.
         keep_checkpoints: How many of the latest training checkpoints to keep.
+        keep_best: Also keeps the best checkpoint by this metric, as in "validation_loss". Put
+            "min:" or "max:" before a name that does not tell which way is better.
+        callbacks: Functions that are given each `Iteration` and its policy. One may return a
+            dict of more metrics, or raise StopIteration to end the run after this iteration.
         show_progress: Shows progress bars, and a line for each iteration.
         agent: The agent's class.
         create_agent_fn, create_environment_fn: Factories, as for Dopamine's Runner.
@@ -77,11 +101,11 @@ def train(
         print(results.iterations[-1].mean_return)
     """
     settings = {name: _plain(value) for name, value in locals().items() if value is not None}
+    check_settings({"base_dir": base_dir} | settings)
     for name in ("base_dir", "gin_files", "gin_bindings", "agent_name"):
         settings.pop(name, None)
-    given = [gin_files] if isinstance(gin_files, str | os.PathLike) else gin_files
-    files = [os.fspath(file) for file in given]
-    gin_bindings = [gin_bindings] if isinstance(gin_bindings, str) else gin_bindings
+    files = [batch_rl.existing_file(name) for name in _texts("gin_files", gin_files)]
+    bindings = _texts("gin_bindings", gin_bindings)
     if agent_name is not None and agent_name not in AGENT_NAMES:
         raise UsageError(f"agent_name must be one of {', '.join(AGENT_NAMES)}, not {agent_name!r}.")
     require_gin_files(files)  # before the slow imports
@@ -91,28 +115,51 @@ def train(
     from offline_replay.training.runner import FixedReplayRunner
 
     gin.clear_config()
-    names = [Path(file).stem for file in files]
     with plain_errors():
-        if agent_name is None:
-            load_gin(files, gin_bindings)
-        else:
-            load_gin([f"offline_replay/configs/{AGENT_NAMES[agent_name]}.gin"])
-            named = bound("FixedReplayRunner", "agent"), bound("OfflineAgent", "objective")
-            load_gin(files, gin_bindings)
-            same = issubclass(bound("FixedReplayRunner", "agent"), named[0])
-            if not (same and isinstance(bound("OfflineAgent", "objective"), type(named[1]))):
-                raise UsageError(
-                    f"--agent_name={agent_name} and the gin files choose different agents. "
-                    "Leave --agent_name out."
-                )
-            if not set(names) & set(BASELINES):
-                names.insert(0, AGENT_NAMES[agent_name])
+        names = _configure(files, bindings, agent_name)
         if names and bound("FixedReplayRunner", "label") is None:
             settings.setdefault("label", "+".join(names))
         # Bound, a setting appears in the configuration that the run saves.
-        for name in [name for name, value in settings.items() if _is_literal(value)]:
-            load_gin([], [f"FixedReplayRunner.{name} = {settings.pop(name)!r}"])
+        for name, value in list(settings.items()):
+            if (text := _as_gin(value)) is not None:
+                load_gin([], [f"FixedReplayRunner.{name} = {text}"])
+                del settings[name]
         return FixedReplayRunner(base_dir, **settings).run_experiment()
+
+
+def _configure(files: list[str], bindings: list[str], agent_name: str | None) -> list[str]:
+    """Parses the configuration, and returns the names that make up the run's label."""
+    from offline_replay.training.building import bound
+
+    names, lines = [Path(file).stem for file in files], gin_lines(files, bindings)
+    if batch_rl.is_batch_rl(lines, agent_name):
+        translation = batch_rl.translate(lines, agent_name)
+        load_gin([], translation.lines)
+        # Its files are named for games and for agents, and one of them serves two baselines.
+        others = [file for file in files if not batch_rl.is_batch_rl(gin_lines([file]))]
+        return [translation.baseline, *(Path(file).stem for file in others)]
+    if agent_name is None:
+        load_gin(files, bindings)
+        return names
+    load_gin([f"offline_replay/configs/{AGENT_NAMES[agent_name]}.gin"])
+    agent, objective = bound("FixedReplayRunner", "agent"), bound("OfflineAgent", "objective")
+    load_gin(files, bindings)
+    chosen = bound("FixedReplayRunner", "agent")
+    same = isinstance(chosen, type) and issubclass(chosen, agent)
+    if not (same and isinstance(bound("OfflineAgent", "objective"), type(objective))):
+        raise UsageError(
+            f"--agent_name={agent_name} and the gin files choose different agents. "
+            "Leave --agent_name out."
+        )
+    return names if set(names) & set(BASELINES) else [AGENT_NAMES[agent_name], *names]
+
+
+def _texts(name: str, given: Any) -> list[str]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    texts = [_plain(item) for item in (given if is_many else [given])]
+    if not all(isinstance(text, str) and "\0" not in text for text in texts):
+        raise UsageError(f"{name} must be text, or a list of texts, not {given!r:.80}.")
+    return texts
 
 
 def _plain(value: Any) -> Any:
@@ -124,5 +171,12 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _is_literal(value: object) -> bool:
-    return all(type(v) in (str, int, bool) for v in (value if type(value) is list else [value]))
+def _as_gin(value: Any) -> str | None:
+    """None for what gin cannot name, such as a Dataset or a function that it does not know."""
+    if type(value) is list:
+        items = [_as_gin(item) for item in value]
+        return None if None in items else f"[{', '.join(map(str, items))}]"
+    if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        return repr(value)
+    known = gin.config._REGISTRY.items()
+    return next((f"@{name}" for name, entry in known if entry.wrapper is value), None)

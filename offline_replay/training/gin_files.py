@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import re
 import sys
 import tokenize
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
 import gin
 
 from offline_replay.errors import OfflineReplayError, UsageError, warn
+from offline_replay.training.first_release import as_first_release_ran, is_of_first_release
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_LOOKED_UP = re.compile(r"[\w./]*((Buffer|Runner)\.\w+|\.game_name|\.seed) = ")
+_INCLUDE = re.compile(r"""\s*include\s+(['"])(.*?)\1\s*(#.*)?""")
 
 _being_read: list[Path] = []
 _opened: list[Path] = []  # by the last load_gin, includes among them
@@ -59,12 +61,42 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
         sys.path.append("")  # A gin file can import the user's modules, as under `python -m`.
     require_gin_files(files)
     _opened.clear()
+    with _readable(), gin.unlock_config():
+        for name in files:
+            gin.parse_config_file(str(find_gin_file(name)))
+        gin.parse_config(list(bindings))
+        gin.config.validate_macros_hook(gin.config._CONFIG)
+    warn_of_early_overlays(_opened)
+
+
+def gin_lines(files: Sequence[str], bindings: Sequence[str] = ()) -> list[str]:
+    """What `load_gin` would parse, with the user's files in place of their includes."""
+    includes = [line for name in files for line in _lines_of(name)]
+    return includes + _expanded("\n".join(bindings))
+
+
+def _lines_of(name: str) -> list[str]:
+    path = find_gin_file(name)
+    if path is None or path.is_relative_to(SHIPPED):
+        return [f"include {str(path or name)!r}"]
+    with _readable(), open_gin_file(name) as file:
+        return _expanded(file.read())
+
+
+def _expanded(text: str) -> list[str]:
+    lines: list[str] = []
+    for line in text.split("\n"):
+        include = _INCLUDE.fullmatch(line)
+        lines += _lines_of(include[2]) if include else [line]
+    return lines
+
+
+@contextlib.contextmanager
+def _readable() -> Iterator[None]:
     try:
-        with gin.unlock_config():
-            for name in files:
-                gin.parse_config_file(str(find_gin_file(name)))
-            gin.parse_config(list(bindings))
-            gin.config.validate_macros_hook(gin.config._CONFIG)
+        yield
+    except OfflineReplayError:
+        raise
     except (
         ValueError,
         SyntaxError,
@@ -79,7 +111,6 @@ def load_gin(files: Sequence[str], bindings: Sequence[str] = ()) -> None:
             cause = error.msg.splitlines()[-1].strip().rstrip(".")
             problem = f"{cause}, in {(error.text or '').strip()!r}. Text needs its own quotes"
         raise UsageError(f"The gin configuration cannot be read: {problem}.") from error
-    warn_of_early_overlays(_opened)
 
 
 def warn_of_early_overlays(files: Iterable[Path]) -> None:
@@ -94,33 +125,6 @@ def warn_of_early_overlays(files: Iterable[Path]) -> None:
                 f"setting that they share. Put {file.stem} first, and overlays after it."
             )
             return
-
-
-def operative_config(unused: Collection[str] = ()) -> str:
-    """Gin's own, which lacks the bindings that we look up for it and pass on.
-
-    `unused` names those that we did not, as in "ReplayBuffer.max_capacity".
-    """
-    text = _unwrapped(gin.operative_config_str)
-    bound = bound_config().splitlines()
-    lacking = [line for line in bound if _LOOKED_UP.match(line) and line not in text.splitlines()]
-    lacking = [line for line in lacking if _short_name(line) not in unused]
-    return "\n".join([text, *(["# Also bound:", *lacking] if lacking else [])])
-
-
-def bound_config() -> str:
-    """Every binding, used or not."""
-    return _unwrapped(gin.config_str)
-
-
-def _unwrapped(write: Callable[..., str]) -> str:
-    """One line a binding. Gin would draw its rules just as wide."""
-    return re.sub(r"(?m)^# ={79,}$", "# " + "=" * 78, write(max_line_length=1000))
-
-
-def _short_name(line: str) -> str:
-    """A binding's class and parameter, with no scope or module."""
-    return ".".join(re.split(r"[./]", line.partition(" = ")[0])[-2:])
 
 
 @contextlib.contextmanager
@@ -141,7 +145,9 @@ def open_gin_file(name: str) -> Iterator[TextIO]:
     _being_read.append(path)
     _opened.append(path)
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
+        text = path.read_text(encoding="utf-8-sig")
+        file = io.StringIO(as_first_release_ran(text) if is_of_first_release(text) else text)
+        file.name = str(path)
+        yield file
     finally:
         _being_read.pop()

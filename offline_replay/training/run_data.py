@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,31 +15,85 @@ import numpy as np
 from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.formats import games
 from offline_replay.formats.discovery import Paths, find_checkpoints, read_metadata
+from offline_replay.formats.file_choice import Names, choose
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.play.environments import Environment, Task, action_count
 from offline_replay.sampling.dataset import Dataset, open_dataset
+from offline_replay.training.runner_settings import check_paths
 
 NAME_THE_GAME = "Pass --game, or bind atari_lib.create_atari_environment.game_name"
 
 
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    tasks: list[Task]  # none if the data names no game
+    arguments: dict[str, Any]  # of the buffer
+
+    @property
+    def games(self) -> list[str]:
+        return [task.name for task in self.tasks]
+
+    @property
+    def has_several_games(self) -> bool:
+        return len(self.tasks) > 1
+
+
 def find_data(
-    base_dir: Path, source: Paths | Dataset | None, game: str | None
-) -> tuple[Task | None, dict[str, Any]]:
-    """The task, and the buffer's arguments. This reads no column."""
+    base_dir: Path,
+    source: Paths | Dataset | None,
+    game: str | None = None,
+    only_games: Names = None,
+    full_action_set: bool | None = None,
+) -> RunData:
+    """This reads no column. `full_action_set` is the buffer's binding, if it has one."""
     if source is None:
         raise UsageError("Name the data: pass --replay_dir, or bind FixedReplayBuffer.data_dir.")
     if isinstance(source, Dataset):
-        given, found = [], [checkpoint.files for checkpoint in source.checkpoints]
+        given, under = [], [[checkpoint.files for checkpoint in source.checkpoints]]
     else:
         given = [source] if isinstance(source, str | os.PathLike) else list(source)
-        found = find_checkpoints(given)
+        check_paths(given)
+        under = [find_checkpoints(path) for path in given]
+    found = [files for each in under for files in each]
     require_apart(base_dir, found, given)
-    task, files = _choose_task(found, game)
-    if len(files) == len(found):
-        return task, {"data_dir": given or source}
-    if isinstance(source, Dataset):
-        return task, {"data_dir": source.select(games=game)}
-    return task, {"data_dir": list(dict.fromkeys(str(entry.folder) for entry in files))}
+    files = found
+    if isinstance(source, Dataset) and source.games:
+        files = [entry for entry in found if entry.game in (None, *source.games)]
+    names, files = _choose_games(choose(files, games=only_games), game)
+    arguments: dict[str, Any] = {}
+    action_sets = {_has_full_action_set(entry) for entry in files} - {None}
+    if len(names) > 1 or len(action_sets) > 1 or full_action_set:
+        if full_action_set is False or not all(map(games.find_game, names or [""])):
+            raise UsageError(
+                "Several games, or files that number actions differently, are trained on in ALE's "
+                "full action set. That needs ALE games, and FixedReplayBuffer.full_action_set "
+                f"left unbound. The data is from: {', '.join(names) or 'no known game'}. "
+                "Train on one part, or choose one game with --game."
+            )
+        arguments["full_action_set"] = True
+    if not isinstance(source, Dataset):
+        pairs = zip(given, under, strict=True)
+        arguments["data_dir"] = [path for pair in pairs for path in _narrowed(*pair, files)]
+    else:
+        arguments["data_dir"] = source if len(files) == len(found) else source.select(games=names)
+    is_full = "full_action_set" in arguments or any(action_sets)
+    return RunData([Task(name, is_full) for name in names], arguments)
+
+
+def _narrowed(
+    path: Any, under: Sequence[CheckpointFiles], chosen: Sequence[CheckpointFiles]
+) -> Iterator[Any]:
+    """Paths that open the chosen ones among the checkpoints `under` a path, and no others."""
+    kept = set(map(id, chosen))
+    if kept.issuperset(map(id, under)):
+        yield path
+        return
+    for folder, group in itertools.groupby(under, lambda files: files.folder):
+        siblings = list(group)
+        if kept.issuperset(map(id, siblings)):
+            yield str(folder)
+        else:
+            yield from (str(next(iter(f.columns.values()))) for f in siblings if id(f) in kept)
 
 
 def stand_in_environment(data: dict[str, Any], evaluates: bool) -> Environment:
@@ -49,31 +105,27 @@ def stand_in_environment(data: dict[str, Any], evaluates: bool) -> Environment:
         )
     dataset = data["data_dir"]
     if not isinstance(dataset, Dataset):
-        dataset = open_dataset(dataset, **{n: v for n, v in data.items() if n != "data_dir"})
+        dataset = open_dataset(dataset, suffixes=data.get("suffixes"), skip_bad="skip_bad" in data)
     return SimpleNamespace(
         action_space=SimpleNamespace(n=_logged_action_count(dataset)),
         observation_space=SimpleNamespace(shape=dataset.columns["observation"][0]),
     )
 
 
-def _choose_task(
-    files: Sequence[CheckpointFiles], named: str | None
-) -> tuple[Task | None, list[CheckpointFiles]]:
-    """The task to evaluate on, and the checkpoints to train on. `named` is the user's choice."""
+def _choose_games(
+    files: list[CheckpointFiles], named: str | None
+) -> tuple[list[str], list[CheckpointFiles]]:
+    """The games to evaluate on, and the checkpoints to train on. `named` is the user's choice."""
     named = named and (games.find_game(named) or named)
-    found = sorted({entry.game for entry in files if entry.game})
-    if len(found) > 1:
+    found = list(dict.fromkeys(entry.game for entry in files if entry.game))
+    if named and len(found) > 1:
         if named not in found:
-            raise UsageError(f"The data holds several games: {', '.join(found)}. {NAME_THE_GAME}.")
+            raise UsageError(
+                f"The data holds several games, and {named} is not one: {', '.join(found)}. "
+                f"{NAME_THE_GAME}."
+            )
         files = [entry for entry in files if entry.game == named]
-    name = named or next(iter(found), None)
-    action_sets = {_has_full_action_set(entry) for entry in files} - {None}
-    if len(action_sets) > 1:
-        raise UsageError(
-            "Part of the data numbers actions in the full set of 18, and part in the game's "
-            "own set. Train on one part, or export both to one format."
-        )
-    return Task(name, any(action_sets)) if name else None, list(files)
+    return [named] if named else found, files
 
 
 def _has_full_action_set(files: CheckpointFiles) -> bool | None:
@@ -111,11 +163,12 @@ def _logged_action_count(dataset: Dataset) -> int:
     return max([highest + 1, *_stated_action_counts(dataset)])
 
 
-def require_fit(dataset: Dataset, environment: Environment, task: Task | None) -> None:
+def require_fit(dataset: Dataset, environment: Environment, data: RunData) -> None:
+    task = next(iter(data.tasks), None)
     name = task.name if task else "the environment"
     logged, offered = _logged_action_count(dataset), action_count(environment)
-    others = set(dataset.games) - {name}
-    stated = _stated_action_counts(dataset)
+    others = set(dataset.games) - {name, *data.games}
+    stated = set() if "full_action_set" in data.arguments else _stated_action_counts(dataset)
     if not stated and not (task and task.full_action_set):
         stated = {len(games.minimal_actions(game)) for game in others if games.find_game(game)}
     if logged > offered or stated - {offered}:
@@ -134,8 +187,27 @@ def require_fit(dataset: Dataset, environment: Environment, task: Task | None) -
         warn(f"The data is from {min(others)}, and the agent will be evaluated on {name}.")
     elif logged < offered and not dataset.games:
         warn(f"The data uses only {logged} of the {offered} actions of {name}. Is it that game?")
-    if task and task.is_atari and any(c.rewards_clipped is False for c in dataset.checkpoints):
-        warn("The data's rewards are not clipped, and the published settings assume they are.")
+
+
+def check_clipping(dataset: Dataset, tasks: Sequence[Task], clip_rewards: bool | None) -> None:
+    """Where `clip_rewards` is unset, rewards are used as they were logged."""
+    is_atari = any(task.is_atari for task in tasks)
+    if clip_rewards is None:
+        if is_atari and any(c.rewards_clipped is False for c in dataset.checkpoints):
+            warn(
+                "The data's rewards are not clipped, and the published settings assume they are. "
+                "Bind FixedReplayRunner.clip_rewards to True, or to False to keep them."
+            )
+    elif not clip_rewards and any(c.metadata.rewards_clipped for c in dataset.checkpoints):
+        raise UsageError(
+            "clip_rewards is False, but the data's rewards were clipped when it was written. "
+            "Remove the binding, or use data with raw rewards."
+        )
+    elif not clip_rewards and any(c.rewards_clipped for c in dataset.checkpoints):
+        warn(
+            "clip_rewards is False, but the data's rewards are all -1, 0 or 1. If they were "
+            "clipped when they were logged, as in the DQN Replay Dataset, that cannot be undone."
+        )
 
 
 def _stated_action_counts(dataset: Dataset) -> set[int]:

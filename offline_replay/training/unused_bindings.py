@@ -21,6 +21,10 @@ _ONLINE_BUFFERS = {
     "ReplayBuffer",
     "PrioritizedSamplingDistribution",
 }
+_LAUNCHER = tuple(
+    f"dopamine.discrete_domains.run_experiment.{name}"
+    for name in ("create_runner", "create_agent", "TrainRunner")
+)
 _SHAPE_A_BATCH = ("stack_size", "update_horizon", "gamma", "batch_size")
 # The runner reads the first itself, and fixed data needs none of the second.
 _NEVER_LOST = ("seed", "min_replay_history")
@@ -39,7 +43,8 @@ class _Binding(NamedTuple):
 def check_bindings(agent: Any) -> list[str]:
     """Refuses those that leave `agent` other than was asked. Warns of the rest, and names them."""
     memory = memory_of(agent)
-    lost, idle = [], []
+    lost = []
+    idle: list[_Binding] = []
     for binding in _class_bindings():
         owner, name = binding.owner, binding.parameter
         if _is_shipped_agent(owner):
@@ -60,6 +65,7 @@ def check_bindings(agent: Any) -> list[str]:
                 idle.append(binding)
         elif owner is PrioritizedFixedReplayBuffer and not isinstance(memory, owner):
             idle += [] if name == "data_dir" else [binding]  # The runner reads that one itself.
+    idle += _of_other_launchers()
     if lost:
         remedies = " ".join(_remedy(binding, agent) for binding in lost)
         raise UsageError(f"Some bindings would not reach {type(agent).__name__}. {remedies}")
@@ -69,6 +75,16 @@ def check_bindings(agent: Any) -> list[str]:
         hint = " To use fewer rows, bind FixedReplayBuffer.replay_capacity." if sizes else ""
         warn(f"These bindings have no effect on this offline run: {', '.join(names)}.{hint}")
     return names
+
+
+def _of_other_launchers() -> Iterator[_Binding]:
+    """Bindings of the parts of Dopamine's own launcher that this run has not called."""
+    for (_, selector), values in list(gin.config._CONFIG.items()):
+        owner = gin.config._REGISTRY[selector].wrapped
+        if selector.startswith(_LAUNCHER):
+            names = (name for name in values if name != "create_environment_fn")  # We read that.
+            is_called = any(called == selector for _, called in gin.config._OPERATIVE_CONFIG)
+            yield from (_Binding(owner, name, values[name]) for name in names if not is_called)
 
 
 def _class_bindings() -> Iterator[_Binding]:

@@ -63,6 +63,16 @@ def arrays(base_dir, iteration):
         return dict(file)
 
 
+def scalars(base_dir, name):
+    """What TensorBoard shows under this name."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.util.tensor_util import make_ndarray
+
+    events = EventAccumulator(str(base_dir)).Reload().Tensors(name)
+    assert [event.step for event in events] == list(range(len(events)))
+    return [float(make_ndarray(event.tensor_proto)) for event in events]
+
+
 def moved(before, after, prefix="online/"):
     """Whether every array of weights has changed and is still finite."""
     names = [name for name in before if name.startswith(prefix)]

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -25,21 +26,46 @@ def history(base_dir):
 
 
 def test_a_run_killed_while_checkpointing_ends_as_one_never_stopped(cartpole, tmp_path):
+    """The killed run also evaluates as it trains, and the other one does not."""
     mortal = ["import tests.training.user_agents", "FixedReplayRunner.agent = @Mortal"]
     arguments = (cartpole, "rem cartpole", *mortal, *AWKWARD, THREE)
     killed, whole = tmp_path / "killed", tmp_path / "whole"
-    process = python(
-        "-m", "offline_replay", *train_command(killed, *arguments), KILL_AFTER_STEP="44"
-    )
+    overlap = "FixedReplayRunner.overlap_evaluation = True"
+    command = train_command(killed, *arguments, overlap)
+    process = python("-m", "offline_replay", *command, cwd=tmp_path, KILL_AFTER_STEP="44")
     assert process.returncode == -signal.SIGKILL, process.stderr
+    assert [line for line in process.stderr.splitlines() if "cuda" not in line.lower()] == []
     assert (killed / "checkpoints/.scratch/1/agent.npz").exists()
     assert saved_iterations(killed) == [0] and len(history(killed)) == 1
 
-    train_briefly(killed, *arguments)
+    train_briefly(killed, *arguments, overlap)
     train_briefly(whole, *arguments)
     assert same(arrays(killed, 2), arrays(whole, 2))
     assert history(killed) == history(whole) and history(whole)[-1][0] == 17
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["1", "2"]
+
+
+def test_evaluation_overlaps_training_and_plays_its_own_iterations_weights(
+    cartpole, tmp_path, monkeypatch
+):
+    from offline_replay.training import scoring
+
+    def history_of(name, **settings):
+        train_briefly(tmp_path / name, cartpole, "dqn cartpole", *AWKWARD, *more, **settings)
+        return history(tmp_path / name)
+
+    def late(policy, arena, seed, **settings):
+        deadline = time.monotonic() + 60
+        while policy.agent.training_steps < 44:  # the end of the last iteration
+            assert time.monotonic() < deadline, "training waited for the evaluation"
+            time.sleep(0.01)
+        return score(policy, arena, seed, **settings)
+
+    more = ["create_optimizer.learning_rate = 0.05", "FixedReplayRunner.evaluation_episodes = 8"]
+    score, expected = scoring.score, history_of("in turn")
+    monkeypatch.setattr(scoring, "score", late)
+    assert history_of("overlapped", overlap_evaluation=True) == expected
+    assert all(same(*(arrays(run, n) for run in tmp_path.iterdir())) for n in (0, 1))
 
 
 def test_priorities_survive_a_resume(cartpole, tmp_path):
@@ -116,8 +142,8 @@ def test_a_damaged_checkpoint_is_named(run, cartpole, name, lost):
 
 def test_a_newer_checkpoint_is_refused(run, cartpole):
     path = run / "checkpoints/1/checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(DatasetError, match=r"version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    with pytest.raises(DatasetError, match=r"version 3.*Upgrade"):
         train_briefly(run, cartpole, "dqn cartpole")
 
 

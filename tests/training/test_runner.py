@@ -12,13 +12,15 @@ from offline_replay.cli.main import main
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
 from offline_replay.play.environments import Task
 from offline_replay.play.legacy_roms import warn_of_another_rom
+from offline_replay.training.checkpoints import find_checkpoint
 from offline_replay.training.gin_files import SHIPPED, load_gin
 from offline_replay.training.results import read_results
+from offline_replay.training.run_data import find_data
 from tests.training.runs import (
     BRIEFLY,
     arrays,
-    python,
     same,
+    scalars,
     train_briefly,
     train_command,
     write_frames,
@@ -32,8 +34,6 @@ def data_used(base_dir):
 
 
 def test_a_run_keeps_its_results_logs_data_and_config(cartpole, tmp_path, capsys):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
     run = tmp_path / "run"
     assert (
         main([*train_command(run, cartpole, "dqn.gin cartpole"), "--seed=3", "--suffixes=1"]) == 0
@@ -43,8 +43,7 @@ def test_a_run_keeps_its_results_logs_data_and_config(cartpole, tmp_path, capsys
     assert (results.game, results.config, results.seed) == ("CartPole-v1", "dqn+cartpole", 3)
     assert results.finished and all(e.data_wait_seconds > 0 < e.loss for e in results.iterations)
     assert data_used(run)["fingerprint"] == open_dataset(cartpole, suffixes=1).fingerprint()
-    events = EventAccumulator(str(run)).Reload()
-    assert [event.step for event in events.Tensors("Eval/AverageReturns")] == [0, 1]
+    assert scalars(run, "Eval/AverageReturns") == [6, 6]
 
     train(tmp_path / "again", [run / "config.gin"])
     assert same(arrays(run, 1), arrays(tmp_path / "again", 1))
@@ -107,15 +106,14 @@ def test_a_mistake_gives_one_line(cartpole, tmp_path, capsys, files, binding, me
     assert line.startswith("error: ") and message in line and "In call to" not in line
 
 
-def test_damaged_data_gives_one_line_or_is_skipped(cartpole, tmp_path):
+def test_damaged_data_gives_one_line_or_is_skipped(cartpole, tmp_path, capfd):
     data = shutil.copytree(cartpole, tmp_path / "data")
     damaged = data / "replay_logs/$store$_observation_ckpt.1.gz"
     damaged.write_bytes(damaged.read_bytes()[:-40])
     command = train_command(tmp_path / "run", data, "configs/dqn.gin cartpole")
-    process = python("-m", "offline_replay", *command, cwd=tmp_path)
-    lines = [line for line in process.stderr.splitlines() if "cuda" not in line.lower()]
-    assert process.returncode == 1 and len(lines) == 1, process.stderr
-    assert lines[0].startswith(f"error: {damaged}: ")
+    assert main(command) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith(f"error: {damaged}: ")
     with pytest.warns(DatasetWarning, match="Skipping suffix 1"):
         train_briefly(tmp_path / "run", data, "dqn cartpole", skip_bad=True)
     assert "1" not in data_used(tmp_path / "run")["sources"][0]["suffixes"]
@@ -166,14 +164,39 @@ def test_two_runs_cannot_share_a_folder(cartpole, tmp_path):
         train_briefly(tmp_path, cartpole, "dqn cartpole")
 
 
-def test_the_game_comes_from_the_path_or_from_the_user(tmp_path):
-    write_frames(tmp_path / "data/Pong/1/replay_logs", actions=6, ours=False)
-    assert train_briefly(tmp_path / "a", tmp_path / "data", "dqn", *TINY).game == "Pong"
-    write_frames(tmp_path / "data/Breakout/1/replay_logs", ours=False)
-    with pytest.raises(UsageError, match="several games: Breakout, Pong"):
-        train_briefly(tmp_path / "b", tmp_path / "data", "dqn")
-    train_briefly(tmp_path / "b", tmp_path / "data", "dqn", *TINY, game="pong")
-    assert [source["game"] for source in data_used(tmp_path / "b")["sources"]] == ["Pong"]
+@pytest.fixture
+def root(tmp_path):
+    """Two games whose actions are numbered differently, with two suffixes each."""
+    for game, actions in (("Pong", 6), ("Breakout", 4)):
+        logs = write_frames(tmp_path / f"data/{game}/1/replay_logs", actions=actions, ours=False)
+        for file in list(logs.glob("*ckpt.0*")):
+            shutil.copy(file, str(file).replace("ckpt.0", "ckpt.1"))
+    return tmp_path / "data"
+
+
+def test_a_named_game_gets_no_more_files_than_were_given(root, tmp_path):
+    given = [root / "Pong/1/replay_logs/$store$_action_ckpt.1.gz", root / "Breakout"]
+    assert train_briefly(tmp_path / "a", given, "dqn", *TINY, game="pong").game == "Pong"
+    (source,) = data_used(tmp_path / "a")["sources"]
+    assert (source["game"], source["suffixes"]) == ("Pong", "1")
+    assert find_data(tmp_path / "b", root, only_games="breakout").tasks == [Task("Breakout")]
+    with pytest.raises(UsageError, match="Qbert is not one: Breakout, Pong"):
+        find_data(tmp_path / "b", root, "Qbert")
+
+
+def test_one_agent_trains_on_several_games_and_is_scored_on_each(root, tmp_path):
+    run, best = tmp_path / "run", "mean_return/Pong"
+    results = train_briefly(run, root, "dqn", *TINY, num_iterations=1, keep_best=best)
+    assert (results.game, results.games) == (None, ["Breakout", "Pong"])
+    assert arrays(run, 0)["online/params/output/bias"].shape == (18,)
+    for part in read_results(run).by_game():
+        (entry,) = part.iterations
+        assert scalars(run, f"Eval/AverageReturns/{part.game}") == [entry.mean_return]
+    assert find_checkpoint(run, "best").setup.tasks == [Task("Breakout", True), Task("Pong", True)]
+    with pytest.raises(UsageError, match="for one game"):
+        train_briefly(tmp_path / "b", root, "dqn", rom="pong.bin")
+    with pytest.raises(UsageError, match="mean_return/Breakout, mean_return/Pong"):
+        train_briefly(tmp_path / "b", root, "dqn", keep_best="mean_return")
 
 
 @pytest.mark.parametrize(

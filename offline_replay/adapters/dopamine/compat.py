@@ -24,11 +24,29 @@ from offline_replay.errors import MissingExtraError, UsageError
 from offline_replay.system.extras import import_opencv
 
 _NOTICE = re.compile(rb"^I0000 |before absl::InitializeLog|distutils|^To enable the following")
+_UPGRADE = "Run: pip install --upgrade dopamine-rl"
+
+
+def replay_package() -> str:
+    """Where the installed Dopamine keeps its buffers. This imports no framework."""
+    for package in ("dopamine.tf.replay_memory", "dopamine.replay_memory"):  # 4.1, 4.0
+        with contextlib.suppress(ModuleNotFoundError):
+            if importlib.util.find_spec(f"{package}.circular_replay_buffer"):
+                return package
+    raise MissingExtraError(
+        "Dopamine's circular_replay_buffer is missing. Either dopamine-rl is not installed, or it "
+        f"is release 4.1.0, which lacks that module. {_UPGRADE}"
+    )
 
 
 @functools.cache
 def repair() -> None:
     """Makes Dopamine's agents, runners and environments importable. Call it before they are."""
+    if replay_package() != "dopamine.tf.replay_memory":
+        raise MissingExtraError(
+            "Training and Dopamine's agents need dopamine-rl 4.1.1 or later. With this older "
+            f"release you can read data and use FixedReplayBuffer, but not train. {_UPGRADE}"
+        )
     _prefer_keras_2()
     import_opencv()
     _stand_in_for_baselines()

@@ -28,3 +28,18 @@ def test_keras_3_already_in_use_is_an_error_and_not_a_frozen_target_network():
     )
     process = python("-c", code, TF_USE_LEGACY_KERAS="0")
     assert "UsageError: Dopamine's TensorFlow agents need Keras 2" in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [("replay_memory", "need dopamine-rl 4.1.1 or later"), ("tf/agents", "release 4.1.0")],
+)
+def test_a_dopamine_that_cannot_train_is_named(tmp_path, folder, message):
+    """The folders stand for the layouts of 4.0.9 and 4.1.0."""
+    (tmp_path / "dopamine" / folder).mkdir(parents=True)
+    (tmp_path / "dopamine/__init__.py").touch()
+    (tmp_path / "dopamine" / folder / "circular_replay_buffer.py").touch()
+    flags = ["--base_dir=run", "--replay_dir=data", "--gin_files=dqn"]
+    process = python("-m", "offline_replay", "train", *flags, cwd=tmp_path)
+    (line,) = process.stderr.splitlines()
+    assert message in line and "pip install --upgrade dopamine-rl" in line

@@ -1,0 +1,69 @@
+"""Which iteration is the best by a named metric."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import statistics
+from collections.abc import Collection, Sequence
+
+from offline_replay.errors import UsageError
+from offline_replay.training.results import Iteration
+
+_LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error)")
+_HIGHER_IS_BETTER = re.compile(r"(.*_)?(agreement|accuracy|mean_q|return|score)(/.+)?")
+_OF_HELD_OUT = ("validation_loss", "validation_mean_q", "validation_agreement")
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    metric: str
+    highest: bool
+
+    @classmethod
+    def parse(cls, keep_best: str) -> Criterion:
+        """From "min:NAME" or "max:NAME", or from a name that tells which way is better."""
+        if keep_best.startswith(("min:", "max:")):
+            return cls(keep_best[4:], keep_best.startswith("max:"))
+        if _LOWER_IS_BETTER.fullmatch(keep_best) or _HIGHER_IS_BETTER.fullmatch(keep_best):
+            return cls(keep_best, not _LOWER_IS_BETTER.fullmatch(keep_best))
+        raise UsageError(
+            f"keep_best cannot tell whether a low or a high {keep_best!r} is better. Write "
+            f"{'min:' + keep_best!r} or {'max:' + keep_best!r}, or name one such as "
+            "validation_loss, validation_agreement or mean_return."
+        )
+
+    def require_possible(self, holds_out: bool, evaluates: bool, games: Sequence[str]) -> None:
+        """Refuses at the start what would otherwise show only after an iteration."""
+        scores = [f"mean_return/{game}" for game in games] if len(games) > 1 else ["mean_return"]
+        if self.metric in _OF_HELD_OUT and not holds_out:
+            raise UsageError(f"keep_best = {self.metric!r} needs a validation_fraction.")
+        if self.metric.partition("/")[0] == "mean_return":
+            if not evaluates:
+                raise UsageError(f"keep_best = {self.metric!r} needs evaluation, which is off.")
+            if self.metric not in scores:
+                raise UsageError(f"keep_best can name these scores: {', '.join(scores)}.")
+
+    def require_known(self, entry: Iteration, not_finite: Collection[str]) -> None:
+        if self.metric not in (names := sorted({*metrics_of(entry), *not_finite})):
+            raise UsageError(
+                f"keep_best names {self.metric!r}, and this run's metrics are: "
+                f"{', '.join(names) or 'none'}. Choose one, and run again to go on."
+            )
+
+    def choose(self, iterations: Sequence[Iteration], saved: Collection[int]) -> int | None:
+        """The best of those whose checkpoint is `saved`. The earliest wins a tie."""
+        values = {e.iteration: metrics_of(e).get(self.metric) for e in iterations}
+        known = {n: value for n, value in values.items() if n in saved and value is not None}
+        return (max if self.highest else min)(known, key=known.__getitem__, default=None)
+
+
+def metrics_of(entry: Iteration) -> dict[str, float]:
+    """Every number that `keep_best` can name."""
+    games = entry.game_returns.items()
+    named = {
+        **{f"mean_return/{game}": statistics.fmean(scores) for game, scores in games if scores},
+        "loss": entry.loss,
+        "mean_return": entry.mean_return,
+    }
+    return entry.metrics | {name: value for name, value in named.items() if value is not None}

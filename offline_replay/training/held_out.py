@@ -1,0 +1,76 @@
+"""The episodes that a run never trains on, and how well the agent does on them."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from offline_replay.adapters.dopamine.agent_hooks import memory_of
+from offline_replay.errors import UsageError
+from offline_replay.sampling.dataset import Dataset
+from offline_replay.system.arrays import Array
+
+PREFIX = "validation_"
+
+
+class HeldOut:
+    """Runs of every seed hold out the same episodes. With no `fraction`, there are none."""
+
+    def __init__(self, fraction: float | None, most_steps: int) -> None:
+        self._fraction, self._most_steps = fraction, most_steps
+        self._dataset: Dataset | None = None
+        self._batches: list[Array] = []
+
+    @property
+    def narrow(self) -> Callable[[Dataset], Dataset] | None:
+        """The selection that leaves the episodes to train on."""
+        fraction = self._fraction
+        if fraction is None:
+            return None
+
+        def set_aside(dataset: Dataset) -> Dataset:
+            training, self._dataset = dataset.split(fraction, seed=0)
+            return training
+
+        return set_aside
+
+    def prepare(self, agent: Any) -> None:
+        """Chooses the transitions that every iteration is scored on."""
+        if self._fraction is None:
+            return
+        if self._dataset is None:
+            raise UsageError(
+                "validation_fraction cannot reach a buffer that your own code builds. "
+                "Leave the agent's buffer to the runner, or split the data yourself."
+            )
+        elements = memory_of(agent).get_transition_elements()
+        self._dtypes = {element.name: element.type for element in elements}
+        self._source = memory_of(agent).transitions_of(self._dataset)
+        total, size = len(self._source), elements[0].shape[0]
+        items = np.random.default_rng(0).choice(total, min(total, self._most_steps), replace=False)
+        self._batches = np.split(items, range(size, len(items), size))
+
+    def games_of(self, training: Dataset) -> list[str]:
+        """Those of all the data. A game may have all its episodes held out."""
+        return sorted({*training.games, *(() if self._dataset is None else self._dataset.games)})
+
+    def describe(self) -> dict[str, Any]:
+        return {} if self._dataset is None else {"validation": self._dataset.describe()}
+
+    def score(self, agent: Any, policy: Callable[[Array], Array]) -> dict[str, float]:
+        """A stock agent tells neither its loss nor its values, so it gets only an agreement."""
+        sums: dict[str, float] = collections.defaultdict(float)
+        for number, items in enumerate(self._batches):
+            fields = self._source.build(items).items()
+            batch = {n: v.astype(self._dtypes.get(n, v.dtype), copy=False) for n, v in fields}
+            if hasattr(agent, "learner"):
+                means = agent.score(batch, number)
+            else:
+                means = {"agreement": np.mean(policy(batch["state"]) == batch["action"])}
+            for name, mean in means.items():
+                sums[name] += mean * len(items)
+        steps = sum(map(len, self._batches))
+        return {PREFIX + name: total / steps for name, total in sums.items()}

@@ -1,0 +1,141 @@
+"""The iterations of a run: train, score, call back, save. Scoring may overlap the next training."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from offline_replay.adapters.dopamine.agent_hooks import memory_of
+from offline_replay.errors import UsageError, warn
+from offline_replay.system.progress import progress_bar
+from offline_replay.training.held_out import HeldOut
+from offline_replay.training.results import Iteration
+from offline_replay.training.scoring import Scorer
+
+Callback = Callable[[Iteration, Any], object]
+
+
+class _StoppedError(Exception):
+    """A callback has ended the run."""
+
+
+class Loop:
+    """An iteration is saved only once it is scored, so a kill never leaves one without scores."""
+
+    def __init__(
+        self,
+        agent: Any,
+        scorer: Scorer,
+        held_out: HeldOut,
+        callbacks: Sequence[Callback],
+        *,
+        training_steps: int,
+        show_progress: bool,
+    ) -> None:
+        self._agent, self._scorer, self._held_out = agent, scorer, held_out
+        self._callbacks, self._steps, self._show_progress = callbacks, training_steps, show_progress
+        self.not_finite: set[str] = set()  # the metrics that were left out for that
+
+    def run(
+        self,
+        numbers: range,
+        updates: int,
+        stage: Callable[[int], None],
+        commit: Callable[[Iteration], None],
+    ) -> None:
+        """`stage` writes the agent's state, and `commit` makes a checkpoint of what was staged."""
+        waiting: list[tuple[Future[Iteration], Any]] = []  # at most one, with its policy
+
+        def finish(wait: bool) -> None:
+            if waiting and (wait or waiting[0][0].done()):
+                scored, policy = waiting.pop()
+                self._finish(scored.result(), policy, commit)
+
+        with contextlib.suppress(_StoppedError):
+            for number in numbers:
+                title = f"Iteration {number + 1}/{numbers.stop}"
+                entry = self._train(number, updates, title, lambda: finish(wait=False))
+                updates = entry.updates
+                finish(wait=True)
+                policy = self._scorer.policy()
+                entry = self._with_metrics(entry, self._held_out.score(self._agent, policy))
+                waiting.append((self._scorer.score(policy, entry), policy))
+                stage(number)  # Not earlier: a stock agent draws from its generator as it plays.
+                finish(wait=not self._scorer.overlaps)
+            finish(wait=True)
+
+    def _train(
+        self, number: int, updates: int, title: str, meanwhile: Callable[[], None]
+    ) -> Iteration:
+        agent, memory = self._agent, memory_of(self._agent)
+        agent.eval_mode = False
+        first, waited, started = agent.training_steps, memory.seconds_sampling, time.perf_counter()
+        with progress_bar(title, self._steps, "step", self._show_progress) as bar:
+
+            def advance(steps: int) -> None:
+                bar.update(steps)
+                meanwhile()
+
+            if hasattr(agent, "train_steps"):
+                agent.train_steps(self._steps, advance)
+            else:
+                for _ in range(self._steps):
+                    agent._train_step()
+                    advance(1)
+        period = agent.update_period
+        due = math.ceil((first + self._steps) / period) - math.ceil(first / period)
+        if due and memory.seconds_sampling == waited:
+            raise UsageError(
+                f"{type(agent).__name__} made no update in {self._steps} training steps: "
+                "its _train_step never sampled the replay buffer."
+            )
+        loss = getattr(agent, "take_mean_loss", lambda: None)()
+        if loss is not None and not math.isfinite(loss):
+            warn(f"The loss of iteration {number} is {loss}. Try a lower learning rate.")
+            self.not_finite.add("loss")
+            loss = None
+        entry = Iteration(
+            iteration=number,
+            updates=updates + int(due * getattr(agent, "_num_updates_per_train_step", 1)),
+            eval_returns=[],
+            train_seconds=time.perf_counter() - started,
+            data_wait_seconds=memory.seconds_sampling - waited,
+            loss=loss,
+        )
+        return self._with_metrics(entry, getattr(agent, "take_metrics", dict)())
+
+    def _finish(self, entry: Iteration, policy: Any, commit: Callable[[Iteration], None]) -> None:
+        stops = False
+        for callback in self._callbacks:
+            try:
+                returned = callback(entry, policy)
+            except StopIteration:
+                stops = True
+            else:
+                entry = self._with_metrics(entry, returned if isinstance(returned, Mapping) else {})
+        commit(entry)
+        if stops:
+            raise _StoppedError
+
+    def _with_metrics(self, entry: Iteration, more: Mapping[Any, Any]) -> Iteration:
+        metrics = dict(entry.metrics)
+        for name, value in more.items():
+            if name in (*metrics, "loss", "mean_return") or not isinstance(name, str):
+                raise UsageError(f"A metric needs a name of its own, and {name!r} is not one.")
+            try:
+                number = float(value)
+            except (TypeError, ValueError):
+                raise UsageError(
+                    f"The metric {name} must be a number, not {value!r:.80}."
+                ) from None
+            if math.isfinite(number):
+                metrics[name] = number
+            else:  # JSON has no such number.
+                warn(f"The {name} of iteration {entry.iteration} is {number}, and is left out.")
+                self.not_finite.add(name)
+        return dataclasses.replace(entry, metrics=metrics)

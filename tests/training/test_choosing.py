@@ -1,0 +1,96 @@
+"""Held-out episodes, the best checkpoint, and callbacks."""
+
+import json
+
+import numpy as np
+import pytest
+
+from offline_replay import open_dataset
+from offline_replay.errors import DatasetWarning, MissingFileError, UsageError
+from offline_replay.training.best import Criterion
+from offline_replay.training.checkpoints import find_checkpoint, saved_iterations
+from offline_replay.training.results import Iteration, read_results
+from tests.training.runs import arrays, scalars, train_briefly
+
+OFF = "FixedReplayRunner.evaluation_steps = 0"
+
+
+def values(weights, states, tree="online"):
+    """The cartpole network, written out."""
+    x = states.reshape(len(states), -1)
+    for layer in ("encoder", "hidden0", "output"):
+        x = x @ weights[f"{tree}/params/{layer}/kernel"] + weights[f"{tree}/params/{layer}/bias"]
+        x = x if layer == "output" else np.maximum(x, 0)
+    return x
+
+
+def test_held_out_episodes_are_scored_and_never_trained_on(cartpole, tmp_path):
+    settings = {"validation_fraction": 0.25, "keep_best": "validation_loss"}
+    results = train_briefly(tmp_path, cartpole, "dqn cartpole", OFF, **settings)
+    training, held_out = open_dataset(cartpole).split(0.25)
+    used = json.loads((tmp_path / "data.json").read_text())
+    assert used["fingerprint"] == training.fingerprint()
+    assert used["validation"]["fingerprint"] == held_out.fingerprint()
+
+    batch, weights = held_out.transitions(stack_size=1)[:], arrays(tmp_path, 1)
+    q, following = values(weights, batch.state), values(weights, batch.next_state, "target")
+    targets = batch.reward + 0.99 * (1 - batch.terminal) * following.max(axis=1)
+    error = np.abs(targets - q[np.arange(len(q)), batch.action])
+    expected = {
+        "validation_loss": np.where(error < 1, error**2 / 2, error - 0.5).mean(),
+        "validation_mean_q": q.max(axis=1).mean(),
+        "validation_agreement": np.mean(q.argmax(axis=1) == batch.action),
+    }
+    assert read_results(tmp_path).iterations[1].metrics == pytest.approx(expected, rel=1e-4)
+    losses = [entry.metrics["validation_loss"] for entry in results.iterations]
+    assert scalars(tmp_path, "Validation/loss") == pytest.approx(losses)
+    assert find_checkpoint(tmp_path, "best").iteration == np.argmin(losses)
+
+
+def test_the_best_checkpoint_outlives_pruning_and_resumes(cartpole, tmp_path):
+    def rate(entry, policy):
+        assert saved_iterations(tmp_path)[-1:] == [entry.iteration - 1][: entry.iteration]
+        return {"cost": [5, 2, 2, 4, float("nan"), 1][entry.iteration]}
+
+    def run(iterations, **settings):
+        settings |= {"num_iterations": iterations, "keep_checkpoints": 1, "callbacks": rate}
+        results = train_briefly(tmp_path, cartpole, "dqn cartpole", OFF, **settings)
+        assert results.best_iteration == find_checkpoint(tmp_path, "best").iteration
+        return results.best_iteration, saved_iterations(tmp_path)
+
+    assert run(3, keep_best="min:cost") == (1, [1, 2])
+    with pytest.warns(DatasetWarning, match="cost of iteration 4 is nan"):
+        assert run(5) == (1, [1, 4])
+    assert run(6, keep_best="min:cost") == (5, [5])
+
+
+def test_a_callback_from_gin_can_end_the_run(cartpole, tmp_path):
+    bindings = ["import tests.training.callbacks", "FixedReplayRunner.callbacks = [@stop_after]"]
+    results = train_briefly(
+        tmp_path, cartpole, "dqn cartpole", *bindings, "stop_after.last = 1", num_iterations=5
+    )
+    assert len(results.iterations) == 2 and saved_iterations(tmp_path) == [0, 1]
+    assert "stop_after.last = 1" in (tmp_path / "config.gin").read_text()
+    with pytest.raises(MissingFileError, match="no best checkpoint"):
+        find_checkpoint(tmp_path, "best")
+
+
+def test_an_objectives_metrics_are_logged_and_a_wrong_name_loses_nothing(cartpole, tmp_path):
+    with pytest.raises(UsageError, match=r"metrics are: loss, .*penalty"):
+        bindings = ["import tests.training.callbacks", "OfflineAgent.objective = @Telling()"]
+        train_briefly(tmp_path, cartpole, "dqn cartpole", *bindings, OFF, keep_best="min:penality")
+    assert read_results(tmp_path).iterations[0].metrics == {"penalty": 0.25}
+    assert scalars(tmp_path, "Train/penalty") == [0.25]
+
+
+@pytest.mark.parametrize(
+    ("keep_best", "best"),
+    [("loss", 1), ("max:loss", 0), ("mean_return", 2), ("validation_agreement", 0)],
+)
+def test_each_metric_has_its_direction(keep_best, best):
+    rows = [(3.0, 1.0, 0.9), (1.0, 2.0, 0.1), (2.0, 7.0, 0.5), (0.0, 9.0, 1.0)]
+    iterations = [
+        Iteration(n, n, [score], loss=loss, metrics={"validation_agreement": agreement})
+        for n, (loss, score, agreement) in enumerate(rows)
+    ]
+    assert Criterion.parse(keep_best).choose(iterations, saved=[0, 1, 2]) == best
