@@ -27,7 +27,7 @@ def require_same_run(base_dir: Path, saved: Setup, now: Setup, data: Dataset) ->
         "agent": (saved.agent, now.agent),
         "game": (_games(saved), _games(now)),
         "seed": (saved.seed, now.seed),
-        "data": (saved.data, saved.data if data.fingerprint() == saved.data else now.data),
+        "data": (saved.data, saved.data if data.has_fingerprint(saved.data) else now.data),
     }
     for name, (before, after) in facts.items():
         if before != after:
