@@ -9,8 +9,8 @@ import logging
 import numpy as np
 
 from benchmarks import workbench
-from benchmarks.recordings import saved_by_dopamine
-from benchmarks.sampling import STEPS, STOCK
+from benchmarks.recordings import STEPS, saved_by_dopamine
+from benchmarks.samplers import STOCK
 from offline_replay import FixedReplayBuffer
 from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
 
@@ -45,7 +45,7 @@ def main() -> None:
         stock = OutOfGraphReplayBuffer((84, 84), 4, buffer._replay_capacity, SIZE, horizon)
         stock.load(str(folder), 0)
         calls["copying a batch"] = np.ones((2, SIZE, 84, 84, 4), np.uint8).copy
-        with workbench.on_cores(1):
+        with workbench.empty_cache(), workbench.on_cores(1):
             columns.append(
                 workbench.microseconds({STOCK: stock.sample_transition_batch} | calls, 15)
             )

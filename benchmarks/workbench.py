@@ -9,11 +9,13 @@ import os
 import platform
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -34,6 +36,16 @@ def start(work_dir: Path) -> None:
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}\n"
     )
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """So that what is timed was packed by today's code."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, OFFLINE_REPLAY_CACHE=folder),
+    ):
+        yield
 
 
 @contextlib.contextmanager
