@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out_dir", help="a new or empty folder")
     parser.add_argument(
         "--format",
-        choices=("dopamine", "shards", "minari"),
+        choices=("dopamine", "packed", "shards", "minari"),
         help="default: dopamine, or shards if --shards is given",
     )
     parser.add_argument("--shards", type=int, help="how many shards for each game (default: 1)")

@@ -8,7 +8,13 @@ from offline_replay.cli.calling import call_with
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
 
-    def add_kind(name: str, summary: str, source: str, source_help: str) -> argparse.ArgumentParser:
+    def add_kind(
+        name: str,
+        summary: str,
+        source: str,
+        source_help: str,
+        out_help: str = "the logs go in OUT_DIR/replay_logs, and packed files in OUT_DIR",
+    ) -> argparse.ArgumentParser:
         # Flags that are not given keep the defaults of the Python functions.
         kind = kinds.add_parser(
             name,
@@ -18,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             argument_default=argparse.SUPPRESS,
         )
         kind.add_argument("source", metavar=source, help=source_help)
-        kind.add_argument("out_dir", metavar="OUT_DIR", help="the logs go in OUT_DIR/replay_logs")
+        kind.add_argument("out_dir", metavar="OUT_DIR", help=out_help)
         kind.add_argument("--game", help="the Atari game, where the source does not tell")
         kind.add_argument("--stack_size", type=int, help="the stack that episodes are padded for")
         return kind
@@ -52,9 +58,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rlds.add_argument(
         "--last_step",
         choices=("auto", "drop", "keep"),
-        help="auto drops an episode's last step unless episode_return counts its reward",
+        help="auto keeps an episode's last step in rlu_atari*, and elsewhere only if "
+        "episode_return counts its reward",
     )
     minari = add_kind("minari", "a Minari dataset", "DATASET", "its folder, or its local id")
+    minari.add_argument(
+        "--preprocess", action="store_true", help="make raw Atari screens grey and 84 x 84"
+    )
+    minari.add_argument(
+        "--clip_rewards",
+        action=argparse.BooleanOptionalAction,
+        help="clip rewards to [-1, 1] (default: only with --preprocess)",
+    )
+    jax = add_kind(
+        "jax", "a stock JAX agent's replay buffer", "CHECKPOINTS", "a run's checkpoints, or one"
+    )
+    unplugged = add_kind(
+        "unplugged",
+        "RL Unplugged's Atari shards",
+        "SHARDS",
+        "a shard, a game's folder, or a folder of games",
+        "the packed files go in OUT_DIR/GAME/RUN",
+    )
+    unplugged.add_argument("--runs", help="as in 1,2 (default: all)")
+    unplugged.add_argument("--suffixes", help="as in 0-9,49 (default: all)")
+    unplugged.add_argument("--workers", type=int, help="shards at a time (default: one a core)")
+    for kind in (head, rlds, minari, jax):
+        kind.add_argument("--format", choices=("dopamine", "packed"), help="default: dopamine")
     for kind in (rlds, minari):
         kind.add_argument("--observation_key", help="the part of a nested observation to train on")
         kind.add_argument("--action_key", help="the part of a nested action to train on")

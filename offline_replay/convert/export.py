@@ -1,4 +1,4 @@
-"""Writes a selection as Dopamine checkpoints, episode shards or Minari datasets."""
+"""Writes a selection as Dopamine checkpoints, packed files, episode shards or Minari datasets."""
 
 import dataclasses
 import itertools
@@ -7,22 +7,25 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from offline_replay.convert import export_folder, shard_writer
+from offline_replay.convert import export_folder, imports, shard_writer
 from offline_replay.convert.minari_writing import write_minari
 from offline_replay.dataset.action_sets import ActionSet
 from offline_replay.dataset.checkpoint import Schema
 from offline_replay.dataset.episode import Episode
 from offline_replay.dataset.selection import Selection
-from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.errors import DatasetError, UsageError, require_flags, warn
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing import publishing
-from offline_replay.formats.writing.writer import ReplayWriter, add_record
+from offline_replay.formats.writing.writer import add_record
 from offline_replay.system.progress import progress_bar
 
-FORMATS = ("dopamine", "shards", "minari")
+FORMATS = ("dopamine", "packed", "shards", "minari")
+# Settings that say how the data was played, which is as true of any part of it.
+_CARRIED = ("played_on", "emulator")
 
 
 def export(
@@ -40,7 +43,8 @@ def export(
     Args:
         dataset: Any selection.
         out_dir: A new or empty folder, outside the data.
-        format: "dopamine" for replay logs, "shards" for episode shards, or "minari".
+        format: "dopamine" for replay logs, "packed" for standalone packed files, "shards" for
+            episode shards, or "minari".
         shards: How many shards to write for each game.
         rows_per_suffix: Refills suffixes from 0, where the default keeps runs and suffixes.
         stack_size: The stack that episodes are padded for. The default is the source's.
@@ -50,6 +54,9 @@ def export(
         export(open_dataset("data/Pong/1").best_episodes(fraction=0.1), "best")
     """
     _check_options(format, shards=shards, rows_per_suffix=rows_per_suffix, stack_size=stack_size)
+    require_flags(overwrite=overwrite)
+    if not isinstance(dataset, Selection):
+        raise UsageError(f"export takes what open_dataset returns, not {dataset!r:.80}.")
     target = publishing.local_folder(out_dir)
     _require_apart(target, dataset)
     games = _grouped(dataset.episodes, lambda episode: episode.game)
@@ -66,8 +73,8 @@ def export(
             actions = ActionSet(episodes, prefer_full=format == "shards")
             game = _Game(episodes, actions, dataset.columns, bar.update)
             folder = root / name if len(games) > 1 else root
-            if format == "dopamine":
-                game.write_checkpoints(folder, rows_per_suffix, stack_size)
+            if format in imports.FORMATS:
+                game.write_checkpoints(folder, format, rows_per_suffix, stack_size)
             elif format == "shards":
                 game.write_shards(folder, shards or 1)
             else:
@@ -83,17 +90,18 @@ class _Game:
     on_steps: Callable[[int], object]
 
     def write_checkpoints(
-        self, folder: Path, rows_per_suffix: int | None, stack_size: int | None
+        self, folder: Path, format: str, rows_per_suffix: int | None, stack_size: int | None
     ) -> None:
         stack_size = stack_size or self._stack_size()
         if rows_per_suffix is not None:
-            self._write_logs(folder, self.episodes, 0, rows_per_suffix, stack_size)
+            for suffix, episodes in enumerate(_filling(self.episodes, rows_per_suffix, stack_size)):
+                self._write_suffix(folder, format, episodes, suffix, stack_size)
             return
         runs = _grouped(self.episodes, lambda episode: episode.checkpoint.folder)
         for name, run in _named(runs, lambda episode: episode.run or "run"):
             for episodes in _grouped(run, lambda episode: episode.suffix):
                 home = folder / name if len(runs) > 1 else folder
-                self._write_logs(home, episodes, episodes[0].suffix, None, stack_size)
+                self._write_suffix(home, format, episodes, episodes[0].suffix, stack_size)
 
     def write_shards(self, folder: Path, count: int) -> None:
         folder.mkdir(exist_ok=True)
@@ -115,15 +123,15 @@ class _Game:
             folder = folder.with_name(f"other-{folder.name}")
         write_minari(folder, self._outgoing(self.episodes), self.columns, metadata)
 
-    def _write_logs(
-        self, run: Path, episodes: list[Episode], suffix: int, rows: int | None, stack_size: int
+    def _write_suffix(
+        self, run: Path, format: str, episodes: list[Episode], suffix: int, stack_size: int
     ) -> None:
         metadata = self._metadata(episodes)
-        writer = ReplayWriter(
-            run / "replay_logs",
+        with imports.writing_suffix(
+            run if format == "packed" else run / "replay_logs",
+            suffix,
+            format,
             stack_size=stack_size,
-            rows_per_suffix=rows,
-            first_suffix=suffix,
             game=metadata.game,
             environment=metadata.environment,
             num_actions=metadata.num_actions,
@@ -131,13 +139,9 @@ class _Game:
             rewards_clipped=metadata.rewards_clipped,
             settings=metadata.settings,
             dtypes={name: dtype for name, (_, dtype) in self.columns.items()},
-        )
-        try:
+        ) as writer:
             for episode in self._outgoing(episodes):
                 add_record(writer, episode)
-            writer.close()
-        finally:
-            writer.discard()
 
     def _outgoing(self, episodes: list[Episode]) -> Iterator[EpisodeRecord]:
         for episode in episodes:
@@ -151,13 +155,18 @@ class _Game:
         first, clipped = checkpoints[0], {c.rewards_clipped for c in checkpoints}
         # The source carries the credit that public data asks for.
         sources = {str(s) for c in checkpoints if (s := c.metadata.settings.get("source"))}
+        settings: dict[str, Any] = {"source": "; ".join(sorted(sources))} if sources else {}
+        for name in _CARRIED:
+            values = [c.metadata.settings.get(name) for c in checkpoints]
+            if values[0] is not None and values.count(values[0]) == len(values):
+                settings[name] = values[0]
         return Metadata(
             game=None if first.game == first.environment else first.game,
             environment=first.environment,
             num_actions=self.actions.size,
             full_action_set=self.actions.full,
             rewards_clipped=clipped.pop() if len(clipped) == 1 else None,
-            settings={"source": "; ".join(sorted(sources))} if sources else {},
+            settings=settings,
         )
 
     def _stack_size(self) -> int:
@@ -177,6 +186,17 @@ def _grouped(
     return list(groups.values())
 
 
+def _filling(episodes: list[Episode], limit: int, stack_size: int) -> Iterator[list[Episode]]:
+    """As many episodes as fit each suffix, with their padding and its stack of spare rows."""
+    start, rows = 0, stack_size
+    for number, episode in enumerate(episodes):
+        rows += stack_size - 1 + len(episode)
+        if rows > limit and number > start:
+            yield episodes[start:number]
+            start, rows = number, 2 * stack_size - 1 + len(episode)
+    yield episodes[start:]
+
+
 def _named(
     groups: list[list[Episode]], label: Callable[[Episode], str]
 ) -> Iterator[tuple[str, list[Episode]]]:
@@ -194,11 +214,11 @@ def _named(
 def _check_options(format: str, **options: int | None) -> None:
     if format not in FORMATS:
         raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    imports.check_options(**options)
     for name, value in options.items():
-        if value is not None:
-            require_positive(**{name: value})
-            if format != (home := "shards" if name == "shards" else "dopamine"):
-                raise UsageError(f"{name} belongs to the format {home}, not to {format}.")
+        homes = ("shards",) if name == "shards" else imports.FORMATS
+        if value is not None and format not in homes:
+            raise UsageError(f"{name} belongs to the format {' or '.join(homes)}, not to {format}.")
 
 
 def _check_shards(dataset: Selection, games: list[list[Episode]], count: int) -> None:

@@ -97,8 +97,9 @@ class SuffixSet:
 
     def add(self, suffix: int, episode: EpisodeRecord, **settings: Any) -> None:
         if suffix not in self._open:
-            options = {"stack_size": self._stack(episode), "dtypes": _exact_dtypes(episode)}
-            writing = writing_suffix(self._folder, suffix, self._format, **options | self._options)
+            writing = writing_suffix(
+                self._folder, suffix, self._format, stack_size=self._stack(episode), **self._options
+            )
             block = contextlib.ExitStack()
             self._open[suffix] = block.enter_context(writing), block
             self._open[suffix][0].settings.update(steps=0, episodes=0)
@@ -149,8 +150,3 @@ class SuffixSet:
         observations = episode.columns["observation"]
         are_frames = observations.ndim == 3 and observations.dtype == np.uint8
         return (4 if are_frames else 1) if self._stack_size is None else self._stack_size
-
-
-def _exact_dtypes(episode: EpisodeRecord) -> dict[str, Any]:
-    """The source's own dtype for rewards, where the writer's float32 could round them."""
-    return {"reward": np.promote_types(episode.rewards.dtype, np.float32)}

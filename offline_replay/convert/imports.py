@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 
+from offline_replay.dataset.standalone import pack_standalone, standalone_path
 from offline_replay.errors import DatasetError, UsageError, explaining, warn
 from offline_replay.formats.discovery import checkpoints_in, read_metadata
 from offline_replay.formats.layouts import dopamine
@@ -21,7 +22,7 @@ from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing import publishing
 from offline_replay.formats.writing.options import check_options as check_options
-from offline_replay.formats.writing.writer import ReplayWriter
+from offline_replay.formats.writing.writer import ExactWriter, ReplayWriter
 from offline_replay.system.all_cores import OnProgress
 from offline_replay.system.progress import progress_bar
 
@@ -112,20 +113,17 @@ def writing_suffix(
         if format == "packed":
             folder.mkdir(parents=True, exist_ok=True)
             logs = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", _STAGING, folder)))
-        writer = ReplayWriter(logs, rows_per_suffix=None, first_suffix=suffix, **options)
+        make_writer = ReplayWriter if "dtypes" in options else ExactWriter
+        writer = make_writer(logs, rows_per_suffix=None, first_suffix=suffix, **options)
         cleanup.callback(writer.discard)
         yield writer
         writer.close()
         if format == "packed":
-            from offline_replay.dataset.standalone import pack_standalone
-
             for files in checkpoints_in(Location.parse(logs), os.listdir(logs)):
-                # A kill leaves its partial file where the next import clears it.
-                packed = pack_standalone(files, logs / "new", on_progress or (lambda _: None))
-                if (folder / packed.name).exists():
+                if standalone_path(folder, suffix).exists():
                     cause = f"it already holds suffix {suffix}, and a suffix is never overwritten"
                     raise DatasetError(folder, cause, USE_ANOTHER_FOLDER)
-                packed.rename(folder / packed.name)
+                pack_standalone(files, folder, on_progress or (lambda _: None))
 
 
 def report(

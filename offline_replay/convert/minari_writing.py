@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from offline_replay.convert.minari_atari import Emulator
 from offline_replay.convert.minari_reading import OUR_KEY
+from offline_replay.errors import warn
 from offline_replay.formats.episode_record import EpisodeRecord
+from offline_replay.formats.games import find_game
 from offline_replay.formats.metadata import Metadata
 from offline_replay.system.arrays import Array
 from offline_replay.system.extras import import_extra
@@ -32,7 +35,7 @@ def write_minari(
         folder / "data",
         observation_space=_box(*columns["observation"]),
         action_space=action_space,
-        env_spec=gymnasium.registry.get(metadata.environment),
+        env_spec=_environment(metadata, columns["observation"], action_space),
         jpeg_encoding=False,  # Minari's default would change the pixels.
     )
     storage.update_metadata(
@@ -60,6 +63,23 @@ def write_minari(
 
     storage.update_episodes(map(buffer, episodes))
     storage.update_episode_metadata(marks)
+
+
+def _environment(
+    metadata: Metadata, observation: tuple[tuple[int, ...], np.dtype[Any]], action_space: Any
+) -> Any:
+    """The EnvSpec that `recover_environment` makes, or None."""
+    import gymnasium
+
+    game = find_game(metadata.game or "")
+    if game is None:
+        return gymnasium.registry.get(metadata.environment)
+    shape, dtype = observation
+    spec = Emulator.of_settings(metadata.settings).spec(game, metadata.full_action_set, shape)
+    if spec is None or dtype != np.uint8 or not hasattr(action_space, "n"):
+        warn(f"No stock environment of {game} matches this data, so Minari cannot recover one.")
+        return None
+    return spec
 
 
 def _last_twice(values: Array) -> Array:

@@ -9,7 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offline_replay import DatasetError, ReplayWriter, export, import_minari, open_dataset
+from offline_replay import (
+    DatasetError,
+    ReplayWriter,
+    export,
+    import_minari,
+    make_environment,
+    open_dataset,
+)
 from offline_replay.cli.main import main
 from offline_replay.convert import shard_writer
 from offline_replay.errors import DatasetWarning, UsageError
@@ -69,9 +76,10 @@ def assert_same(found, source, in_full_set=False):
         np.testing.assert_equal(ours.extras, theirs.extras)
 
 
-def test_checkpoints_keep_their_games_runs_and_suffixes(root, tmp_path):
+@pytest.mark.parametrize("format", ["dopamine", "packed"])
+def test_checkpoints_keep_their_games_runs_and_suffixes(root, tmp_path, format):
     source = open_dataset(root).rows(300, 335)
-    found = open_dataset(export(source, tmp_path / "out"))
+    found = open_dataset(export(source, tmp_path / "out", format))
     assert_same(found, source)
     assert [(c.game, c.suffix) for c in found.checkpoints] == [
         (c.game, c.suffix) for c in source.checkpoints
@@ -83,7 +91,9 @@ def test_stock_dopamine_samples_the_same_transitions_from_an_export(root, tmp_pa
     from dopamine.tf.replay_memory.circular_replay_buffer import OutOfGraphReplayBuffer
 
     source = open_dataset(root / "Breakout").filter(lambda episode: len(episode) == 9)
-    folder = export(source, tmp_path / "out", rows_per_suffix=100)
+    packed = export(source, tmp_path / "packed", "packed")
+    assert not list(packed.rglob("*.gz"))
+    folder = export(open_dataset(packed), tmp_path / "out", rows_per_suffix=100)
     buffer = OutOfGraphReplayBuffer((32, 32), 4, 100, 32)
     buffer.load(str(folder / "replay_logs"), "0")
     valid = [index for index in range(100) if buffer.is_valid_transition(index)]
@@ -95,6 +105,46 @@ def test_stock_dopamine_samples_the_same_transitions_from_an_export(root, tmp_pa
     ):
         steps = np.concatenate([getattr(episode, name) for episode in source.episodes])
         np.testing.assert_array_equal(sampled, steps[:-1])  # Dopamine never draws the newest row
+
+
+@pytest.mark.parametrize("limit", [1, 26, 27, 28, 620])
+def test_suffixes_are_refilled_as_the_writer_fills_them(run, tmp_path, limit):
+    with ReplayWriter(tmp_path / "written", rows_per_suffix=limit) as writer:
+        for episode in run.episodes:
+            writer.add_episode(episode.actions, episode.actions, episode.rewards)
+    folders = (writer.folder, export(run, tmp_path / "out", rows_per_suffix=limit))
+    written, exported = ([e.suffix for e in open_dataset(f).episodes] for f in folders)
+    assert exported == written
+
+
+def test_a_packed_export_keeps_its_stack_and_says_how_it_was_played(tmp_path):
+    settings = {"source": "A. Lab", "played_on": "atari-py 0.2.5", "seed": 3}
+    with ReplayWriter(tmp_path / "run", stack_size=2, settings=settings) as writer:
+        writer.add(np.ones((4, 4), np.uint8), 1, 1, True)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "packed"), "--format=packed"]) == 0
+    (back,) = open_dataset(export(open_dataset(tmp_path / "packed"), tmp_path / "back")).checkpoints
+    del settings["seed"]
+    assert (back.padding, back.metadata.settings) == (1, settings)
+
+
+@pytest.mark.parametrize("format", ["dopamine", "shards"])
+def test_minari_recovers_an_environment_that_replays_an_atari_export(tmp_path, format):
+    import minari
+
+    played = make_environment("Breakout", sticky_actions=False)
+    actions = [1, *[2] * 12, *[3] * 20]
+    frames = [played.reset(), *(played.step(action)[0] for action in actions[:-1])]
+    with ReplayWriter(tmp_path / "run", game="Breakout") as writer:
+        writer.add_episode(np.reshape(frames, (-1, 84, 84)), actions, np.zeros(len(actions)))
+    source = open_dataset(export(open_dataset(tmp_path / "run"), tmp_path / "source", format))
+    theirs = minari.MinariDataset(export(source, tmp_path / "out", "minari") / "breakout-v0/data")
+
+    assert theirs.env_spec.kwargs["repeat_action_probability"] == 0.25
+    recovered = theirs.recover_environment(repeat_action_probability=0)
+    assert recovered.observation_space == theirs.observation_space
+    assert recovered.action_space == theirs.action_space
+    again = [recovered.reset()[0], *(recovered.step(a)[0] for a in theirs[0].actions[:-1])]
+    np.testing.assert_array_equal(theirs[0].observations[:-1], again)
 
 
 def test_shards_hold_whole_episodes_and_no_false_return(run, tmp_path):
@@ -136,6 +186,7 @@ def test_shards_are_never_empty_and_nearly_even(lengths, data):
     assert sizes.max() <= sum(lengths) / count + max(lengths)
 
 
+@pytest.mark.filterwarnings("ignore:No stock environment")
 def test_minari_reads_an_export_and_it_imports_again(tmp_path, monkeypatch):
     import minari
 
@@ -158,11 +209,11 @@ def test_minari_reads_an_export_and_it_imports_again(tmp_path, monkeypatch):
     assert_same(open_dataset(import_minari("pong-v0", tmp_path / "back").folder), pong)
 
 
-@pytest.mark.parametrize("format", ["dopamine", "shards", "minari"])
+@pytest.mark.parametrize("format", ["dopamine", "packed", "shards", "minari"])
 def test_continuous_control_keeps_its_dtypes_and_its_environment(tmp_path, format):
     options = {"stack_size": 1, "environment": "Pendulum-v1", "dtypes": {"reward": "float64"}}
     with ReplayWriter(tmp_path / "run", **options) as writer:
-        writer.add_episode(np.eye(3), [[0.1], [0.2], [0.3]], [0.5, -8, 0.25], terminated=False)
+        writer.add_episode(np.eye(3), [[0.1], [0.2], [0.3]], [0.1, -8, 0.25], terminated=False)
     source = open_dataset(tmp_path / "run")
     folder = export(source, tmp_path / "out", format)
     if format == "minari":
@@ -254,6 +305,16 @@ def test_what_cannot_work_is_said(run, tmp_path):
         export(run, tmp_path / "out", shards=2)
     with pytest.raises(UsageError, match="selection is empty"):
         export(run.filter(lambda episode: False), tmp_path / "out")
+    for options in (
+        {"dataset": "data/Pong/1"},
+        {"out_dir": None},
+        {"format": ["packed"]},
+        {"stack_size": 10**9},
+        {"rows_per_suffix": "100"},
+        {"overwrite": "no"},
+    ):
+        with pytest.raises(UsageError):
+            export(**{"dataset": run, "out_dir": tmp_path / "out"} | options)
     with_lives = open_dataset(write_run(tmp_path / "run", "Pong", 0, [0], lives=3))
     with pytest.warns(DatasetWarning, match="no place for the columns lives"):
         export(with_lives, tmp_path / "out", "shards")

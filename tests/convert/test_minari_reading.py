@@ -7,7 +7,15 @@ import minari
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, import_minari
+from offline_replay import (
+    DatasetError,
+    DatasetWarning,
+    ReplayWriter,
+    UsageError,
+    export,
+    import_minari,
+    open_dataset,
+)
 from offline_replay.cli.main import main
 from tests import written_logs
 
@@ -84,6 +92,87 @@ def test_an_atari_dataset_keeps_its_game_and_its_infos(tmp_path):
     assert_same_steps([episode], played)
     assert episode["info_episode_frame_number"].tolist() == [0, 4, 8, 12, 16]
     assert written_logs.metadata(report.folder, 0)["game"] == "Breakout"
+
+
+def exported(folder, rewards):
+    """A Minari dataset with one episode for each reward."""
+    dtypes = {"reward": np.asarray(rewards).dtype}
+    with ReplayWriter(folder / "logs", stack_size=1, num_actions=2, dtypes=dtypes) as writer:
+        for reward in rewards:
+            writer.add(np.ones(2), 1, reward, True)
+    return export(open_dataset(folder / "logs"), folder / "minari", "minari")
+
+
+def test_other_content_with_the_same_metadata_is_never_taken_for_imported(tmp_path):
+    first, second = exported(tmp_path / "a", [1.0]), exported(tmp_path / "b", [2.0])
+    texts = {next(root.glob("*/data/metadata.json")).read_text() for root in (first, second)}
+    assert len(texts) == 1
+    folder = import_minari(first, tmp_path / "out").folder
+    assert import_minari(first.rename(tmp_path / "moved"), tmp_path / "out").reused == (0,)
+    with pytest.raises(DatasetError, match="from other content"):
+        import_minari(second, tmp_path / "out")
+
+    kept = written_logs.metadata(folder, 0)
+    kept["settings"]["recipe"]["dataset"] = kept["settings"]["recipe"].pop("content")
+    (folder / "metadata_ckpt.0.json").write_text(json.dumps(kept))
+    with pytest.raises(DatasetError, match="an earlier release imported its suffix 0"):
+        import_minari(second, tmp_path / "out")
+    assert open_dataset(folder).episodes.returns.tolist() == [1]
+
+
+@pytest.mark.parametrize("format", ["dopamine", "packed"])
+@pytest.mark.parametrize(
+    ("rewards", "dtype"),
+    [
+        ([1.0, 0.5], "float32"),
+        ([1.0, 0.1], "float64"),
+        ([1, 2**24 + 1], "float64"),
+        ([False, True], "float32"),
+    ],
+)
+def test_no_reward_is_rounded(tmp_path, rewards, dtype, format):
+    report = import_minari(exported(tmp_path, rewards), tmp_path / "out", format=format)
+    found = np.concatenate([episode.rewards for episode in open_dataset(report.folder).episodes])
+    assert (found.tolist(), found.dtype) == (rewards, dtype)
+
+
+def test_raw_atari_screens_become_the_frames_of_the_environment_that_an_export_recovers(tmp_path):
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
+    options = {"repeat_action_probability": 0.0, "max_episode_steps": 130}  # as in atari/*
+    environment = gymnasium.make("ALE/Asterix-v5", **options)
+    (steps,) = collect(environment, [lambda t: t // 9 % 5], jpeg_encoding=False)
+    with pytest.warns(DatasetWarning, match="not pooled.*not sticky"):
+        main(["import", "minari", "tests/played-v0", str(tmp_path / "out"), "--preprocess"])
+        report = import_minari("tests/played-v0", tmp_path / "out", preprocess=True)
+    data = open_dataset(report.folder)
+    (episode,), (checkpoint,) = data.episodes, data.checkpoints
+    points = [reward for _, _, reward in steps]
+    assert max(points) == 50
+    assert episode.rewards.tolist() == np.sign(points).tolist()
+    assert (checkpoint.padding, checkpoint.game, checkpoint.rewards_clipped) == (3, "Asterix", True)
+
+    # Gymnasium's wrapper takes its grey levels from ALE, and not from our formula.
+    theirs = minari.MinariDataset(export(data, tmp_path / "back", "minari") / "asterix-v0/data")
+    recovered = theirs.recover_environment()
+    frames = [recovered.reset(seed=0)[0], *(recovered.step(a)[0] for a in episode.actions[:-1])]
+    np.testing.assert_array_equal(episode.observations, frames)
+
+
+def test_options_that_cannot_work_are_refused(tmp_path):
+    source = exported(tmp_path, [1.0])
+    with pytest.raises(DatasetError, match="not raw Atari screens"):
+        import_minari(source, tmp_path / "out", preprocess=True)
+    for options in (
+        {"stack_size": 0},
+        {"rows_per_suffix": None},
+        {"action_key": 0},
+        {"preprocess": "no"},
+    ):
+        with pytest.raises(UsageError, match=next(iter(options))):
+            import_minari(source, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_tuple_observation_becomes_columns(tmp_path):

@@ -6,6 +6,7 @@ Names inside an archive are only compared and reported. Nothing is ever extracte
 import bz2
 import contextlib
 import dataclasses
+import hashlib
 import lzma
 import os
 import re
@@ -66,6 +67,16 @@ class Archive:
     def size_of(self, trial: Trial) -> int:
         """The bytes of a trial's images, as they are stored."""
         return sum(self._sizes[name] for name in ([trial.tar] if trial.tar else trial.loose_images))
+
+    def digest_of(self, trial: Trial) -> str:
+        """Changes with any byte of a trial's images. It is the same in a zip and unpacked."""
+        digest = hashlib.sha256()
+        for name in [trial.tar] if trial.tar else trial.loose_images:
+            digest.update(b"" if trial.tar else PurePosixPath(name).name.encode(errors="replace"))
+            with self._open(name, limits.TRIAL_BYTES) as file:
+                while block := file.read(limits.IMAGE_BYTES):
+                    digest.update(block)
+        return digest.hexdigest()[:32]
 
     def labels(self, trial: Trial) -> Labels:
         if trial.labels is None or not (trial.tar or trial.loose_images):

@@ -16,6 +16,7 @@ from offline_replay.convert.atari_head.actions import projection
 from offline_replay.convert.atari_head.archive import Archive, Trial
 from offline_replay.convert.atari_head.labels import FRAME_ID, Labels
 from offline_replay.convert.atari_head.steps import PlannedEpisode, plan_episodes
+from offline_replay.convert.imports import writing_suffix
 from offline_replay.errors import DatasetError
 from offline_replay.formats.games import minimal_actions
 from offline_replay.formats.writing.writer import ReplayWriter
@@ -67,14 +68,15 @@ class Converter:
     recipe: Recipe
     description: dict[str, Any]
     folder: Path
+    format: str
     stop: threading.Event
     on_frame: Callable[[], object]
 
     def identify(self, trial: Trial, labels: Labels) -> str:
-        """Changes when the labels' meaning or the images' size does."""
+        """Changes when the labels' meaning or any image does."""
         values = [labels.episode_ids, labels.scores, labels.rewards, labels.actions]
-        sizes = [labels.first_frame, self.archive.size_of(trial)]
-        return digest(np.nan_to_num(np.concatenate([*values, sizes]), nan=0.5))
+        meaning = np.nan_to_num(np.concatenate([*values, [labels.first_frame]]), nan=0.5)
+        return digest(meaning) + self.archive.digest_of(trial)
 
     def convert(self, trial: Trial, labels: Labels, suffix: int) -> dict[str, Any]:
         """Returns the settings that it wrote, which hold the trial's counts."""
@@ -99,8 +101,14 @@ class Converter:
             "source": SOURCE,
             "trial": trial.stem.name,
             "highscore": trial.highscore,
-            "trial_digest": self.identify(trial, labels),
+            "content": self.identify(trial, labels),
+            "has_episode_ids": not np.isnan(labels.episode_ids).all(),
             "recipe": self.description,
+            "emulator": {
+                "frame_skip": recipe.frame_skip,
+                "repeat_action_probability": 0.0,
+                "pooled": recipe.frame_skip > 1,
+            },
             "steps": sum(len(episode.frames) for episode in episodes),
             "episodes": len(episodes),
             "frames_without": {
@@ -109,26 +117,22 @@ class Converter:
                 "reward": int(np.isnan(labels.rewards).sum()),
             },
         }
-        writer = ReplayWriter(
-            self.folder,
-            stack_size=recipe.stack_size,
-            rows_per_suffix=None,
-            first_suffix=suffix,
-            game=recipe.game,
-            num_actions=len(minimal_actions(recipe.game)),
-            rewards_clipped=recipe.rewards_clipped,
-            settings=settings,
-        )
 
         def image(frame: int) -> frames.Frame:
             return frames.decode(images[frame], f"{where}, frame {frame + labels.first_frame}")
 
-        try:
+        with writing_suffix(
+            self.folder,
+            suffix,
+            self.format,
+            stack_size=recipe.stack_size,
+            game=recipe.game,
+            num_actions=len(minimal_actions(recipe.game)),
+            rewards_clipped=recipe.rewards_clipped,
+            settings=settings,
+        ) as writer:
             for episode in episodes:
                 self._write(writer, episode, labels, image)
-            writer.close()
-        finally:
-            writer.discard()
         return settings
 
     def _gather_images(

@@ -20,7 +20,8 @@ _ALE_GREY = np.array([[0.2989, 0.5870, 0.1140]])
 def dopamine_frame(frame: Frame, previous: Frame) -> Frame:
     """Dopamine's preprocessing: ALE's grey levels, the maximum of two frames, then 84 x 84."""
     cv2 = import_opencv()
-    pooled = np.maximum(cv2.transform(frame, _ALE_GREY), cv2.transform(previous, _ALE_GREY))
+    greys = (cv2.transform(f, _ALE_GREY) if f.ndim == 3 else f for f in (frame, previous))
+    pooled = np.maximum(*greys)
     return np.asarray(cv2.resize(pooled, (84, 84), interpolation=cv2.INTER_AREA), np.uint8)
 
 

@@ -1,5 +1,6 @@
 """Imports an archive: picks its trials, reuses finished ones, and converts the rest at once."""
 
+import collections
 import itertools
 import os
 import threading
@@ -13,8 +14,10 @@ from offline_replay.convert.atari_head.actions import projection
 from offline_replay.convert.atari_head.archive import Archive, Trial
 from offline_replay.convert.atari_head.frames import dopamine_frame
 from offline_replay.convert.download import download
-from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.errors import DatasetError, UsageError, require_flags, warn
 from offline_replay.formats import games
+from offline_replay.formats.web import without_credentials
+from offline_replay.formats.writing.options import given
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import core_count
 
@@ -37,6 +40,7 @@ def import_atari_head(
     workers: int | None = None,
     skip_bad: bool = False,
     url: str = ZENODO,
+    format: str = "dopamine",
 ) -> imports.ImportReport:
     """Writes Atari-HEAD's human play as replay logs, one suffix for each trial.
 
@@ -55,12 +59,21 @@ def import_atari_head(
         workers: How many trials to convert at a time. The default is one for each core.
         skip_bad: Leaves out each damaged trial with a warning.
         url: The address of a folder that holds GAME.zip.
+        format: "dopamine" for replay logs, or "packed" for packed files in `out_dir` itself.
     """
     if trials not in TRIALS:
         raise UsageError(f"trials must be one of {', '.join(TRIALS)}, not {trials!r}.")
-    workers = core_count() if workers is None else workers
-    require_positive(frame_skip=frame_skip, stack_size=stack_size, workers=workers)
-    folder = imports.logs_folder(out_dir, source)
+    imports.check_options(
+        frame_skip=given("frame_skip", frame_skip),
+        stack_size=given("stack_size", stack_size),
+        url=given("url", url),
+        workers=workers,
+        game=game,
+    )
+    require_flags(all_phases=all_phases, bridge_gaps=bridge_gaps, skip_bad=skip_bad)
+    if not (callable(frame_processor) and callable(reward_processor)):
+        raise UsageError("frame_processor and reward_processor must be functions.")
+    folder = imports.logs_folder(out_dir, source, format)
     archive = Archive(_fetched(source, url))
     chosen = _choose(archive, trials)
     recipe = conversion.Recipe(
@@ -77,15 +90,20 @@ def import_atari_head(
     with imports.earlier_work(folder, conversion.SOURCE, description) as earlier:
         with progress_bar(f"Importing {recipe.game}", None, "frame") as bar:
             converter = conversion.Converter(
-                archive, recipe, description, folder, threading.Event(), bar.update
+                archive, recipe, description, folder, format, threading.Event(), bar.update
             )
-            written = _convert_all(converter, chosen, earlier, workers, skip_bad)
+            written = _convert_all(converter, chosen, earlier, workers or core_count(), skip_bad)
         report = imports.report(archive.path, folder, written, earlier)
     if any(report.frames_without.values()):
         counts = ", ".join(f"{n:,} no {what}" for what, n in report.frames_without.items() if n)
         warn(
             f"{archive.path}: some frames are incomplete ({counts}). A step that falls on a frame "
             "with no action or no image is left out, and a null reward counts as 0."
+        )
+    if unmarked := [kept["trial"] for kept in written.values() if not kept["has_episode_ids"]]:
+        warn(
+            f"{archive.path}: no frame has an episode_id in {', '.join(sorted(unmarked))}. Such a "
+            "trial is taken for one cut episode, with no terminal even if a game ended in it."
         )
     return report
 
@@ -105,7 +123,9 @@ def _convert_all(
         labels = converter.archive.labels(trial)
         if suffix not in earlier:
             return converter.convert(trial, labels, suffix)
-        if earlier[suffix].get("trial_digest") != converter.identify(trial, labels):
+        if "content" not in earlier[suffix]:
+            raise imports.imported_without_digest(converter.folder, suffix)
+        if earlier[suffix]["content"] != converter.identify(trial, labels):
             cause = f"its suffix {suffix} came from another version of trial {trial.stem.name}"
             raise DatasetError(converter.folder, cause, imports.USE_ANOTHER_FOLDER)
         return earlier[suffix]
@@ -133,7 +153,8 @@ def _convert_all(
 
 def _fetched(source: str | os.PathLike[str], url: str) -> Path:
     if "://" in str(source):
-        raise UsageError(f"{source} is a URL. Name the game, and give the folder's URL as url.")
+        shown = without_credentials(str(source))
+        raise UsageError(f"{shown} is a URL. Name the game, and give the folder's URL as url.")
     path = Path(source).expanduser()
     is_a_name = isinstance(source, str) and not {"/", os.sep} & {*source}
     if path.exists() or not is_a_name or games.find_game(str(source)) is None:
@@ -148,8 +169,8 @@ def _choose(archive: Archive, which: str) -> list[Trial]:
     chosen = [t for t in archive.trials if which == "all" or t.highscore == (which == "highscore")]
     if not chosen:
         raise DatasetError(archive.path, f"it holds no {which} trial", "Try trials=all")
-    names = [trial.stem.name for trial in chosen]
-    if twice := [name for name in names if names.count(name) > 1]:
+    names = collections.Counter(trial.stem.name for trial in chosen)
+    if twice := [name for name, count in names.items() if count > 1]:
         raise DatasetError(archive.path, f"it holds trial {twice[0]} twice", "Remove one copy")
     return chosen
 

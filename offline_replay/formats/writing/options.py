@@ -1,17 +1,16 @@
 """Checks the options that the writer, the importers and export share, before any work."""
 
 import json
-import operator
 from typing import Any
 
-from offline_replay.errors import UsageError
+from offline_replay.errors import UsageError, require_whole
 
-_RANGES = {
+_RANGES: dict[str, tuple[int, int | None]] = {
     "stack_size": (1, 1024),
-    "rows_per_suffix": (1, 2**62),
+    "rows_per_suffix": (1, None),
     "first_suffix": (0, 10**17),  # Readers take 18 digits.
-    "num_actions": (1, 2**62),
-    "shards": (1, 2**62),
+    "num_actions": (1, None),
+    "shards": (1, None),
     "frame_skip": (1, 1_000_000),
     "workers": (1, 4096),
 }
@@ -23,12 +22,7 @@ def check_options(**options: Any) -> None:
         if value is None:
             continue
         if name in _RANGES:
-            low, high = _RANGES[name]
-            if not (_is_whole(value) and low <= value <= high):
-                raise UsageError(
-                    f"{name} must be a whole number of at least {low} and at most {high:,}, "
-                    f"not {value!r:.80}."
-                )
+            require_whole(name, value, *_RANGES[name])
         elif not isinstance(value, str):
             raise UsageError(f"{name} must be a string, not {value!r:.80}.")
 
@@ -47,11 +41,3 @@ def checked_settings(settings: Any) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"settings must be a dict that is fit for JSON: {error}.") from None
     return copy
-
-
-def _is_whole(value: Any) -> bool:
-    try:
-        operator.index(value)
-    except TypeError:
-        return False
-    return not isinstance(value, bool)

@@ -61,7 +61,16 @@ def suffix_files(draft: Draft, metadata: Metadata) -> dict[str, FileWriter]:
     return files | {name: holding(data) for name, data in small.items()}
 
 
+def with_narrowest_rewards(files: dict[str, FileWriter]) -> dict[str, FileWriter]:
+    """The same files, with float32 rewards if that changes none of them."""
+    name, held = "$store$_reward_ckpt.{}.gz", io.BytesIO()
+    files[name](held)
+    rewards = np.load(io.BytesIO(gzip.decompress(held.getvalue())))
+    narrow = rewards.astype(np.float32)
+    return files | {name: holding(_gzipped_npy(narrow))} if (narrow == rewards).all() else files
+
+
 def _gzipped_npy(array: NDArray[Any]) -> bytes:
     file = io.BytesIO()
     np.save(file, array)
-    return gzip.compress(file.getvalue(), mtime=0)
+    return gzip.compress(file.getvalue(), 2, mtime=0)

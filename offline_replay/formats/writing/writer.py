@@ -18,7 +18,7 @@ from offline_replay.formats.writing import options, publishing, step_schema
 from offline_replay.formats.writing.column_spool import ColumnSpool
 from offline_replay.formats.writing.draft import Column, Draft
 from offline_replay.formats.writing.step_schema import as_flag
-from offline_replay.formats.writing.suffix_files import suffix_files
+from offline_replay.formats.writing.suffix_files import suffix_files, with_narrowest_rewards
 
 _STEPS_AT_A_TIME = 512
 _BUFFER_BYTES = 2 << 20
@@ -275,12 +275,25 @@ class ReplayWriter:
 
     def _publish(self) -> None:
         if self._draft.rows:
-            self._publisher.publish(suffix_files(self._draft, self._metadata))
+            self._publisher.publish(self._files())
             self._begin_next_suffix()
+
+    def _files(self) -> dict[str, publishing.FileWriter]:
+        return suffix_files(self._draft, self._metadata)
 
     def _begin_next_suffix(self) -> None:
         published, self._draft = self._draft, self._draft.of_next_suffix(self.folder)
         published.close()
+
+
+class ExactWriter(ReplayWriter):
+    """Rounds no reward. A suffix has Dopamine's float32 where that holds them all, else float64."""
+
+    def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(folder, dtypes={"reward": np.float64}, **options)
+
+    def _files(self) -> dict[str, publishing.FileWriter]:
+        return with_narrowest_rewards(super()._files())
 
 
 def add_record(writer: ReplayWriter, episode: EpisodeRecord) -> None:

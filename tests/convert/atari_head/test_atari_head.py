@@ -1,9 +1,10 @@
 import itertools
+import json
 
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, DatasetWarning, import_atari_head
+from offline_replay import DatasetError, DatasetWarning, UsageError, import_atari_head, open_dataset
 from offline_replay.cli.main import main
 from offline_replay.convert.atari_head.actions import projection
 from offline_replay.formats.games import FULL_ACTION_NAMES, minimal_actions
@@ -230,6 +231,70 @@ def test_work_from_other_settings_or_other_labels_is_not_reused(tmp_path, files)
     write_zip(archive, files | {"breakout/9_AB_100_x.txt": labels([1] * 4)})
     with pytest.raises(DatasetError, match="another version of trial 9_AB_100_x"):
         import_atari_head(archive, out, reward_processor=lambda reward: reward / 10)
+
+
+def test_a_trial_with_other_pixels_of_the_same_size_is_not_reused(tmp_path):
+    images = tmp_path / "Breakout" / STEM
+    images.mkdir(parents=True)
+    (images.parent / f"{STEM}.txt").write_text(labels([1, 1]))
+    first, second = numbered_images(2).values()
+    for name, image in (("AB_100_1.png", first), ("AB_100_2.png", second)):
+        (images / name).write_bytes(image)
+    import_atari_head(images.parent, tmp_path / "out")
+    for name, image in (("AB_100_1.png", second), ("AB_100_2.png", first)):
+        (images / name).write_bytes(image)
+    with pytest.raises(DatasetError, match="another version of trial"):
+        import_atari_head(images.parent, tmp_path / "out")
+
+
+def test_a_trial_that_the_first_release_imported_is_kept_and_not_vouched_for(tmp_path):
+    report, _ = imported(tmp_path, labels([1]), numbered_images(1))
+    kept = written_logs.metadata(report.folder, 0)
+    kept["settings"]["trial_digest"] = kept["settings"].pop("content")[:16]
+    (report.folder / "metadata_ckpt.0.json").write_text(json.dumps(kept))
+    with pytest.raises(DatasetError, match="an earlier release imported its suffix 0"):
+        imported(tmp_path, labels([1]), numbered_images(1))
+    assert len(open_dataset(report.folder)) == 1
+
+
+def test_a_trial_with_no_episode_ids_is_named_each_time(tmp_path):
+    for _ in range(2):
+        with pytest.warns(DatasetWarning, match=f"no frame has an episode_id in {STEM}"):
+            imported(tmp_path, labels([1] * 5, episode_ids=[None] * 5), numbered_images(5))
+
+
+def test_trials_can_be_packed_at_once_and_are_then_reused(tmp_path, files):
+    archive, out = write_zip(tmp_path / "breakout.zip", files), tmp_path / "packed"
+    assert main(["import", "atari-head", str(archive), str(out), "--format=packed"]) == 0
+    (out / ".staging-of-a-killed-import").mkdir()
+    again = import_atari_head(archive, out, trials="all", format="packed", workers=2)
+    assert (again.folder, again.reused, again.steps) == (out, (0, 1), 6)
+    assert not [path for path in out.iterdir() if path.is_dir() or "ckpt" in path.name]
+    logs = import_atari_head(archive, tmp_path / "logs", trials="all").folder
+    for ours, theirs in zip(open_dataset(out).episodes, written_logs.episodes(logs), strict=True):
+        np.testing.assert_array_equal(ours.observations, theirs["observation"])
+    for folder, format in ((out, "dopamine"), (logs.parent, "packed")):
+        with pytest.raises(DatasetError, match="another format"):
+            import_atari_head(archive, folder, format=format)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"source": None},
+        {"out_dir": 3},
+        {"frame_skip": 10**12},
+        {"stack_size": None},
+        {"workers": "2"},
+        {"all_phases": "no"},
+        {"game": 1},
+        {"reward_processor": "clip"},
+        {"format": "shards"},
+    ],
+)
+def test_absurd_options_are_refused(tmp_path, options):
+    with pytest.raises(UsageError):
+        import_atari_head(**{"source": tmp_path / "a.zip", "out_dir": tmp_path / "out"} | options)
 
 
 def test_a_bad_trial_stops_the_import_unless_it_is_skipped(tmp_path, files):
