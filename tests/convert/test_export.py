@@ -9,18 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offline_replay import (
-    DatasetError,
-    ReplayWriter,
-    export,
-    import_minari,
-    make_environment,
-    open_dataset,
-)
+from offline_replay import DatasetError, ReplayWriter, export, import_minari, open_dataset
 from offline_replay.cli.main import main
 from offline_replay.convert import shard_writer
 from offline_replay.errors import DatasetWarning, UsageError
 from offline_replay.formats.games import minimal_actions
+from offline_replay.play.single import make_environment
 
 # Length, has_start, has_end, terminated.
 PLAN = [
@@ -131,9 +125,9 @@ def test_a_packed_export_keeps_its_stack_and_says_how_it_was_played(tmp_path):
 def test_minari_recovers_an_environment_that_replays_an_atari_export(tmp_path, format):
     import minari
 
-    played = make_environment("Breakout", sticky_actions=False)
+    played = make_environment("Breakout", stack_size=1, sticky_actions=False)
     actions = [1, *[2] * 12, *[3] * 20]
-    frames = [played.reset(), *(played.step(action)[0] for action in actions[:-1])]
+    frames = [played.reset()[0], *(played.step(action)[0] for action in actions[:-1])]
     with ReplayWriter(tmp_path / "run", game="Breakout") as writer:
         writer.add_episode(np.reshape(frames, (-1, 84, 84)), actions, np.zeros(len(actions)))
     source = open_dataset(export(open_dataset(tmp_path / "run"), tmp_path / "source", format))

@@ -104,7 +104,7 @@ def exported(folder, rewards):
 
 
 def test_other_content_with_the_same_metadata_is_never_taken_for_imported(tmp_path):
-    first, second = exported(tmp_path / "a", [1.0]), exported(tmp_path / "b", [2.0])
+    first, second = exported(tmp_path / "a", [1.0]), exported(tmp_path / "b", [0.5])
     texts = {next(root.glob("*/data/metadata.json")).read_text() for root in (first, second)}
     assert len(texts) == 1
     folder = import_minari(first, tmp_path / "out").folder

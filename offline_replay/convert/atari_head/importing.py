@@ -18,6 +18,7 @@ from offline_replay.errors import DatasetError, UsageError, require_flags, warn
 from offline_replay.formats import games
 from offline_replay.formats.web import without_credentials
 from offline_replay.formats.writing.options import given
+from offline_replay.formats.writing.publishing import as_path
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import core_count
 
@@ -155,7 +156,7 @@ def _fetched(source: str | os.PathLike[str], url: str) -> Path:
     if "://" in str(source):
         shown = without_credentials(str(source))
         raise UsageError(f"{shown} is a URL. Name the game, and give the folder's URL as url.")
-    path = Path(source).expanduser()
+    path = as_path("source", source)
     is_a_name = isinstance(source, str) and not {"/", os.sep} & {*source}
     if path.exists() or not is_a_name or games.find_game(str(source)) is None:
         return path

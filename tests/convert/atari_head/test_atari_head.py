@@ -147,6 +147,7 @@ def test_bridging_gaps_keeps_the_episode_and_its_return(tmp_path):
         ([0, 0, 1, 1], 900, [("cut", [1, 2], "terminal"), ("start", [3, 4], "cut")]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*no frame has an episode_id")
 def test_episodes_follow_the_episode_id_and_the_score(tmp_path, ids, first_score, expected):
     text = labels([0] * 4, episode_ids=ids, first_score=first_score)
     assert outline(imported(tmp_path, text, numbered_images(4), frame_skip=1, **RAW)[1]) == expected
