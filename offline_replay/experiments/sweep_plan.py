@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offline_replay.errors import UsageError, warn
 from offline_replay.experiments.sweep_job import Job, require_settings
-from offline_replay.experiments.sweep_settings import GinText, Settings, data_digest
+from offline_replay.experiments.sweep_settings import GinText, Settings, content_digest, data_digest
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.file_choice import Names, choose, parse_suffixes
 from offline_replay.formats.games import find_game
@@ -41,10 +41,11 @@ def plan_sweep(
     jobs = []
     for game, checkpoints in _data_by_game(replay_dirs, _split_at_commas(games), runs).items():
         folders = [f"--replay_dir={path}" for path in dict.fromkeys(c.folder for c in checkpoints)]
-        digest = data_digest(choose(checkpoints, suffixes=suffixes, skip_missing=skip_bad))
+        chosen = choose(checkpoints, suffixes=suffixes, skip_missing=skip_bad)
+        digest, content = data_digest(chosen), content_digest(chosen)
         for label, gin in gin_of.items():
             parent = base / game.replace("/", "_") / label
-            settings = Settings(gin.bindings, digest, skip_bad)
+            settings = Settings(gin.bindings, digest, skip_bad, content)
             require_apart(parent, checkpoints, replay_dirs)
             for earlier in sorted(parent.glob("seed_*")):  # A report pools other seeds with ours.
                 require_settings(earlier, settings)

@@ -13,9 +13,11 @@ from typing import TextIO
 
 from gin import config_parser
 
+from offline_replay.dataset.checkpoint import open_checkpoint
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.location import Location
+from offline_replay.system.all_cores import run_on_all_cores
 from offline_replay.system.versions import Format
 from offline_replay.training.gin_files import open_gin_file, require_gin_files
 from offline_replay.training.resuming import IDLE_SETTINGS
@@ -32,8 +34,9 @@ class Settings:
     """All that the seeds of one game and one config share."""
 
     bindings: dict[str, str]  # the last value of each gin parameter, as text
-    data: str
+    data: str  # by the files' sizes and last bytes, which is all that version 0.1 recorded
     skip_bad: bool
+    content: str | None = None  # the same however the data is kept, as in a packed copy
 
     @property
     def num_iterations(self) -> int | None:
@@ -44,7 +47,8 @@ class Settings:
 
     def changes_from(self, before: Settings) -> list[str]:
         """A run can be made longer, so a known length is no change."""
-        changes = ["other data"] if self.data != before.data else []
+        is_same = self.content == before.content if before.content else self.data == before.data
+        changes = [] if is_same else ["other data"]
         if self.skip_bad != before.skip_bad:
             changes.append("--skip_bad" if before.skip_bad else "no --skip_bad")
         for name in sorted(self.bindings.keys() | before.bindings.keys()):
@@ -67,7 +71,8 @@ def read_settings(folder: Path) -> Settings:
     remedy = "Copy it from another seed of this config, or choose another --base_dir"
     fields = FORMAT.read(path, remedy)
     try:
-        return Settings(dict(fields["bindings"]), fields["data"], fields["skip_bad"])
+        bindings = dict(fields["bindings"])
+        return Settings(bindings, fields["data"], fields["skip_bad"], fields.get("content"))
     except (KeyError, TypeError, ValueError) as error:
         raise DatasetError(path, f"a field is missing or wrong ({error})", remedy) from None
 
@@ -79,6 +84,17 @@ def data_digest(checkpoints: Sequence[CheckpointFiles]) -> str:
         for files in checkpoints
     ]
     return hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:16]
+
+
+def content_digest(checkpoints: Sequence[CheckpointFiles]) -> str:
+    def identity(files: CheckpointFiles, _: object) -> str:
+        try:
+            return f"{files.suffix}:{open_checkpoint(files).identity}"
+        except DatasetError:  # Training reports it, or skips it.
+            return ""
+
+    marks = run_on_all_cores(identity, checkpoints, "Identifying the data")
+    return hashlib.sha256(" ".join(filter(None, marks)).encode()).hexdigest()[:16]
 
 
 def _mark(file: Location) -> str:

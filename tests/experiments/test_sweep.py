@@ -246,3 +246,13 @@ def test_sigterm_ends_the_runs_in_progress_and_starts_no_more():
     assert [log.parent.name for log in logs] == ["seed_0", "seed_1"]
     with logs[0].open() as log:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_packed_copy_and_a_released_record_are_the_same_data():
+    job = as_if_trained(plan()[0])
+    assert main(["pack", "data", "--out_dir=packed"]) == 0
+    assert is_finished(plan(data="packed")[0])
+    write_settings(job.folder, dataclasses.replace(job.settings, content=None))
+    assert is_finished(plan()[0])
+    with pytest.raises(DatasetError, match="other data"):
+        plan(runs="1")

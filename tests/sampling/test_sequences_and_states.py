@@ -61,8 +61,10 @@ def test_sequences_equal_their_naive_twin(
         "returns_to_go",
         "timesteps",
         "mask",
+        "logits",
     )
-    for ours, twin, last in zip(batch, naive, windows[-1], strict=True):
+    assert not batch.logits[~batch.mask].any() and batch.logits[batch.mask].all()
+    for ours, twin, last in zip(batch[:-1], naive, windows[-1][:-1], strict=True):
         assert ours.shape == twin.shape and ours.flags.c_contiguous
         np.testing.assert_allclose(ours.astype(float), twin.astype(float), rtol=1e-6, atol=1e-6)
         np.testing.assert_array_equal(last, ours[-1])
@@ -88,7 +90,7 @@ def test_states_equal_their_naive_twin(tmp_path_factory, plan, size, previous, f
         | ({"previous_state": -1} if previous else {})
         | ({"next_state": 1} if following else {})
     )
-    assert set(batch._fields) == {*wanted, "action", "indices"}
+    assert set(batch._fields) == {*wanted, "action", "indices", "logits"}
     for name, offset in wanted.items():
         assert np.array_equal(
             getattr(batch, name), [e.stack(s + offset, size) for e, s in expected]
