@@ -5,4 +5,7 @@ Importing any of it registers the gin names of all.
 
 from offline_replay.agents import augmentation, losses, objectives
 
-__all__ = ["augmentation", "losses", "objectives"]
+# isort: split
+from offline_replay.agents import bcq, iql  # These import the names above, as a user would.
+
+__all__ = ["augmentation", "bcq", "iql", "losses", "objectives"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import gin
@@ -28,7 +29,23 @@ class Output(NamedTuple):
     module="offline_replay.training.networks", denylist=["num_actions", "heads", "parent", "name"]
 )
 class OfflineNetwork(nn.Module):
-    """By default the Nature network. Each convolution is (filters, kernel, stride)."""
+    """The baselines' network, by default the Nature one. It scales uint8 states to [0, 1].
+
+    Called with a batch of states, it gives `values`, of shape (batch, actions, heads), and
+    `features`, its last hidden layer. Arguments that are left out follow their gin bindings.
+
+    Args:
+        num_actions, heads: How many actions there are, and how many outputs each has.
+        convolutions: The (filters, kernel, stride) of each.
+        padding: "SAME" or "VALID".
+        hidden: The width of each dense layer.
+        initializer: "xavier", which Dopamine's DQN has, or "rainbow".
+        motion_gain: If set, the first layer sees the newest frame, and the changes between
+            frames times this. It can express the same functions, but finds small moving objects
+            in far fewer updates.
+        torso: A Flax module that the states pass through before any convolutions.
+        parent, name: As for any Flax module.
+    """
 
     num_actions: int
     heads: int = 1
@@ -36,36 +53,50 @@ class OfflineNetwork(nn.Module):
     padding: str = "SAME"
     hidden: tuple[int, ...] = (512,)
     initializer: str = "xavier"
-    # If set, the first layer sees the newest frame, and the changes between frames times this.
-    # It can express the same functions, but finds small moving objects in far fewer updates.
     motion_gain: float | None = None
+    torso: nn.Module | None = None
+
+    @staticmethod
+    def encoder() -> OfflineNetwork:
+        """The layers before the dense ones. Several heads can share its `features`."""
+        return OfflineNetwork(1, hidden=())
+
+    @staticmethod
+    def head(num_actions: int, heads: int = 1) -> OfflineNetwork:
+        """The dense layers alone, with `heads` outputs for each of `num_actions`."""
+        return OfflineNetwork(num_actions, heads, convolutions=(), motion_gain=None, torso=None)
 
     @nn.compact
     def __call__(self, states: jax.Array, levels: jax.Array | None = None) -> Output:
         """With `levels`, of shape (batch, n), gives IQN's values at those quantile levels."""
-        if self.initializer not in _INITIALIZERS:
-            raise UsageError(f"OfflineNetwork.initializer must be one of {list(_INITIALIZERS)}.")
+        self._require_settings()
         init = _INITIALIZERS[self.initializer]
         x = states / 255.0 if states.dtype == jnp.uint8 else states.astype(jnp.float32)
-        if self.convolutions:
-            if x.ndim < 4 or min(x.shape[1:3]) < self.convolutions[0][1]:
-                raise UsageError(
-                    f"Observations of shape {x.shape[1:-1]} are not images. Add cartpole.gin, "
-                    "or bind OfflineNetwork.convolutions = () and JaxDQNAgent.stack_size = 1."
-                )
+        gain = self.motion_gain
+        if gain is not None and self.torso is not None:
+            x, gain = x @ _changes(states.shape[-1], gain).T, None
+        if x.ndim > 4:
             x = x.reshape(*x.shape[:3], -1)
+        if self.torso is not None:
+            x = self.torso(x)
         for depth, (filters, size, stride) in enumerate(self.convolutions):
+            if x.ndim < 4 or (min(x.shape[1:3]) < size and (not depth or self.padding == "VALID")):
+                raise UsageError(
+                    f"Observations of shape {states.shape[1:-1]} are not images, or are too small "
+                    "for OfflineNetwork.convolutions. Add cartpole.gin, or bind smaller "
+                    "convolutions, or none and JaxDQNAgent.stack_size = 1."
+                )
             shape = (size, size, x.shape[-1], filters)
             kernel = self.param(f"conv{depth}_kernel", init, shape)
             bias = self.param(f"conv{depth}_bias", nn.initializers.zeros, (filters,))
-            if depth == 0 and self.motion_gain is not None:
-                kernel = _on_changes(kernel, states.shape[-1], self.motion_gain)
+            if depth == 0 and gain is not None:
+                kernel = _on_changes(kernel, states.shape[-1], gain)
             by_tiles = depth == 0 and jax.default_backend() == "cpu"
             x = nn.relu(convolve(x, kernel, stride, self.padding, by_tiles) + bias)
         x = x.reshape(len(x), -1)
 
         widths = list(self.hidden)
-        if not self.convolutions and widths:  # The first layer stands in for the convolutions.
+        if widths and not self.convolutions and self.torso is None:  # It stands in for them.
             x = nn.relu(nn.Dense(widths.pop(0), kernel_init=init, name="encoder")(x))
         if levels is not None:
             cosines = jnp.cos(jnp.pi * jnp.arange(1, _COSINES + 1) * levels[..., None])
@@ -78,13 +109,50 @@ class OfflineNetwork(nn.Module):
             return Output(values.swapaxes(1, 2), x)
         return Output(values.reshape(len(x), self.num_actions, self.heads), x)
 
+    def _require_settings(self) -> None:
+        if self.initializer not in _INITIALIZERS:
+            raise UsageError(f"OfflineNetwork.initializer must be one of {list(_INITIALIZERS)}.")
+        if not isinstance(self.torso, nn.Module | None):
+            raise UsageError("OfflineNetwork.torso needs a Flax module, as in @Impala().")
+        if not isinstance(self.hidden, Sequence) or not all(
+            isinstance(layer, Sequence) and len(layer) == 3 for layer in self.convolutions
+        ):
+            raise UsageError(
+                "OfflineNetwork needs tuples, as in hidden = (512,) and "
+                "convolutions = ((16, 3, 1),). One item needs a comma after it."
+            )
+
+
+@gin.configurable(module="offline_replay", denylist=["parent", "name"])
+class Impala(nn.Module):
+    """Dopamine's Impala encoder, as a torso: a stack of residual `blocks` for each of `widths`."""
+
+    widths: tuple[int, ...] = (16, 32, 32)
+    blocks: int = 2
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.ndim != 4:
+            raise UsageError(f"Impala needs images, but a state has shape {x.shape[1:]}.")
+        for width in self.widths:
+            x = nn.Conv(width, (3, 3), kernel_init=_INITIALIZERS["xavier"])(x)
+            x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
+            for _ in range(self.blocks):
+                inner = nn.Conv(width, (3, 3))(nn.relu(x))
+                x += nn.Conv(width, (3, 3))(nn.relu(inner))
+        return nn.relu(x)
+
+
+def _changes(stack_size: int, gain: float) -> jax.Array:
+    """Each row mixes a stack's frames: into a change between two, or last the newest frame."""
+    changes = gain * (jnp.eye(stack_size, k=1) - jnp.eye(stack_size))
+    return changes.at[-1, -1].set(1.0)
+
 
 def _on_changes(kernel: jax.Array, stack_size: int, gain: float) -> jax.Array:
     """The kernel on frames that equals `kernel` on their changes. This costs no pass over them."""
-    changes = gain * (jnp.eye(stack_size, k=1) - jnp.eye(stack_size))
-    inputs = changes.at[-1, -1].set(1.0)
     by_frame = kernel.reshape(-1, stack_size, kernel.shape[-1])
-    return jnp.einsum("pif,ij->pjf", by_frame, inputs).reshape(kernel.shape)
+    return jnp.einsum("pif,ij->pjf", by_frame, _changes(stack_size, gain)).reshape(kernel.shape)
 
 
 def convolve(

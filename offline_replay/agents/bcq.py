@@ -1,0 +1,56 @@
+"""Discrete batch-constrained Q-learning (Fujimoto, Conti, Ghavamzadeh and Pineau, 2019)."""
+
+import dataclasses
+
+import gin
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from offline_replay import Batch, Network, Objective, OfflineNetwork, UsageError, losses
+
+
+@gin.configurable(module="offline_replay")
+@dataclasses.dataclass(frozen=True)
+class BCQ(Objective):
+    """Double DQN among the actions that a clone of the logged behaviour finds likely."""
+
+    threshold: float = 0.3  # the least probability allowed, as a share of the likeliest action's
+    logit_penalty: float = 0.01
+    loss_type = "huber"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.threshold <= 1:
+            raise UsageError(f"BCQ.threshold must be from 0 to 1, not {self.threshold!r}.")
+
+    def networks(self, num_actions: int) -> dict[str, nn.Module]:
+        return {
+            "encoder": OfflineNetwork.encoder(),
+            "q": OfflineNetwork.head(num_actions),
+            "behaviour": OfflineNetwork.head(num_actions),
+        }
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        q, logits = _outputs(network, states)
+        return jnp.where(self._allowed(logits), q, -jnp.inf)
+
+    def loss(
+        self, online: Network, target: Network, batch: Batch, key: jax.Array
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        q, logits = _outputs(online, batch.states)
+        chosen = self.action_values(online, batch.next_states, key).argmax(axis=1)
+        following = target.q(target.encoder(batch.next_states).features).values
+        next_q = losses.of_action(following, chosen)
+        td = losses.td(q, batch.actions, batch.rewards, batch.discounts, next_q, self.loss_type)
+        cloning = losses.logged_action(logits, batch.actions)
+        rows = td + cloning + self.logit_penalty * jnp.square(logits).mean(axis=1)
+        allowed = self._allowed(logits).sum(axis=1)
+        return rows, {"td_loss": td, "cloning_loss": cloning, "allowed_actions": allowed}
+
+    def _allowed(self, logits: jax.Array) -> jax.Array:
+        return jnp.exp(logits - logits.max(axis=1, keepdims=True)) >= self.threshold
+
+
+def _outputs(network: Network, states: jax.Array) -> tuple[jax.Array, jax.Array]:
+    features = network.encoder(states).features
+    return network.q(features).values[..., 0], network.behaviour(features).values[..., 0]

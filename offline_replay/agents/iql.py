@@ -1,0 +1,58 @@
+"""Implicit Q-learning (Kostrikov, Nair and Levine, 2021), for discrete actions."""
+
+import dataclasses
+
+import gin
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from offline_replay import Batch, Network, Objective, OfflineNetwork, UsageError, losses
+
+
+@gin.configurable(module="offline_replay")
+@dataclasses.dataclass(frozen=True)
+class IQL(Objective):
+    """Values only logged actions, and clones each with a weight that grows with its advantage."""
+
+    expectile: float = 0.7
+    beta: float = 3.0  # the inverse temperature
+    max_weight: float = 100.0
+    loss_type = "mse"
+
+    def __post_init__(self) -> None:
+        if not (0 < self.expectile < 1 and self.beta >= 0 and self.max_weight > 0):
+            raise UsageError(f"{self} needs 0 < expectile < 1, beta >= 0 and max_weight > 0.")
+
+    def networks(self, num_actions: int) -> dict[str, nn.Module]:
+        return {
+            "encoder": OfflineNetwork.encoder(),
+            "q": OfflineNetwork.head(num_actions, heads=2),
+            "value": OfflineNetwork.head(1),
+            "policy": OfflineNetwork.head(num_actions),
+        }
+
+    def action_values(self, network: Network, states: jax.Array, key: jax.Array) -> jax.Array:
+        logits: jax.Array = network.policy(network.encoder(states).features).values[..., 0]
+        return logits
+
+    def loss(
+        self, online: Network, target: Network, batch: Batch, key: jax.Array
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        features = online.encoder(batch.states).features
+        twins = target.q(target.encoder(batch.states).features).values
+        logged_q = losses.of_action(twins, batch.actions).min(axis=1)
+        advantage = logged_q - online.value(features).values[:, 0, 0]
+        value_loss = jnp.where(advantage > 0, self.expectile, 1 - self.expectile) * advantage**2
+
+        next_value = online.value(online.encoder(batch.next_states).features).values[..., 0]
+        first, second = (
+            losses.td(q, batch.actions, batch.rewards, batch.discounts, next_value, self.loss_type)
+            for q in jnp.moveaxis(online.q(features).values, 2, 0)
+        )
+
+        weight = jnp.minimum(jnp.exp(self.beta * jax.lax.stop_gradient(advantage)), self.max_weight)
+        logits = online.policy(features).values[..., 0]
+        policy_loss = weight * losses.logged_action(logits, batch.actions)
+        parts = {"value_loss": value_loss, "td_loss": first + second, "policy_loss": policy_loss}
+        return value_loss + first + second + policy_loss, parts | {"logged_q": logged_q}
