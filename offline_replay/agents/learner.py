@@ -22,8 +22,6 @@ from offline_replay.system.arrays import Array
 _CALLS_IN_FLIGHT = 2
 _MOST_FUSED = 64
 _MOST_FUSED_BYTES = 32 << 20
-# With larger states the cost of a call is lost in the arithmetic, and a CPU's loop is slower.
-_LARGEST_STATE_FUSED_ON_CPU = 4096  # values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +72,12 @@ class Learner:
             online, target = self.model.first_weights(jax.random.split(key)[0], states, batch)
             return online, target, optimizer.init(online)
 
-        trees = jax.jit(first_trees)(key, example_states, example_batch)
-        self.online, self.target, self.optimizer_state = trees
+        initialize, inputs = jax.jit(first_trees), (key, example_states, example_batch)
+        self.online, self.target, self.optimizer_state = initialize(*inputs)
+        # On a CPU, XLA's convolutions are slower inside a loop than outside.
+        self._loops_slowly = jax.default_backend() == "cpu" and "conv_general_dilated" in str(
+            initialize.trace(*inputs).jaxpr
+        )
         self.sync_target()
         self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
         self._sums: dict[str, float] = collections.defaultdict(float)
@@ -101,10 +103,7 @@ class Learner:
 
     def updates_a_call(self) -> int:
         """How many batches `train` should be given at a time."""
-        if self._example is None:
-            return 1
-        is_large = self._example.states[0].size > _LARGEST_STATE_FUSED_ON_CPU
-        if is_large and jax.default_backend() == "cpu":
+        if self._example is None or self._loops_slowly:
             return 1
         size = sum(values.nbytes for values in jax.tree.leaves(self._example))
         return int(max(1, min(_MOST_FUSED, _MOST_FUSED_BYTES // size)))

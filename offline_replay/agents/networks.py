@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _INITIALIZERS = {
     "rainbow": nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform"),
 }
 _COSINES = 64  # the length of IQN's embedding of a quantile level
+_MOST_COPIED = 1 << 14  # values in all the windows of one image. MinAtar has at most 9,000.
 
 
 class Output(NamedTuple):
@@ -90,8 +92,9 @@ class OfflineNetwork(nn.Module):
             kernel = self.param(f"conv{depth}_kernel", init, shape)
             bias = self.param(f"conv{depth}_bias", nn.initializers.zeros, (filters,))
             if depth == 0 and gain is not None:
-                kernel = _on_changes(kernel, states.shape[-1], gain)
-            by_tiles = depth == 0 and jax.default_backend() == "cpu"
+                kernel = on_changes(kernel, states.shape[-1], gain)
+            # Later layers gain by it only where they need no padding.
+            by_tiles = jax.default_backend() == "cpu" and (depth == 0 or self.padding == "VALID")
             x = nn.relu(convolve(x, kernel, stride, self.padding, by_tiles) + bias)
         x = x.reshape(len(x), -1)
 
@@ -149,7 +152,7 @@ def _changes(stack_size: int, gain: float) -> jax.Array:
     return changes.at[-1, -1].set(1.0)
 
 
-def _on_changes(kernel: jax.Array, stack_size: int, gain: float) -> jax.Array:
+def on_changes(kernel: jax.Array, stack_size: int, gain: float) -> jax.Array:
     """The kernel on frames that equals `kernel` on their changes. This costs no pass over them."""
     by_frame = kernel.reshape(-1, stack_size, kernel.shape[-1])
     return jnp.einsum("pif,ij->pjf", by_frame, _changes(stack_size, gain)).reshape(kernel.shape)
@@ -159,19 +162,37 @@ def convolve(
     images: jax.Array, kernel: jax.Array, stride: int, padding: str, by_tiles: bool
 ) -> jax.Array:
     """A strided convolution. `by_tiles` gives the same result, with a faster gradient on CPU."""
-    size, _, channels, filters = kernel.shape
-    strides = (stride, stride)
-    if not by_tiles or size != 2 * stride or any(side % stride for side in images.shape[1:3]):
+    size, sides, strides = len(kernel), images.shape[1:3], (stride, stride)
+    is_tiled = size == 2 * stride and not any(side % stride for side in sides)
+    is_small = math.prod(images.shape[1:]) * size**2 <= _MOST_COPIED * stride**2
+    if not (by_tiles and (is_tiled or is_small)):
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(images, kernel, strides, padding, None, None, layout)
-
-    # Each window covers 2 x 2 tiles of side `stride`. One matrix product gives what each tile
-    # adds in each of the four places that it can have in a window.
-    margins = jax.lax.padtype_to_pads(images.shape[1:3], (size, size), strides, padding)
+    margins = jax.lax.padtype_to_pads(sides, (size, size), strides, padding)
     images = jnp.pad(images, [(0, 0), *margins, (0, 0)])
+    return (_by_tiles if is_tiled else _by_windows)(images, kernel, stride)
+
+
+def _by_tiles(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Each window covers 2 x 2 tiles of side `stride`.
+
+    One matrix product gives what each tile adds in each of the four places that it can have.
+    """
+    channels, filters = kernel.shape[2:]
     count, rows, columns = len(images), images.shape[1] // stride, images.shape[2] // stride
     tiles = images.reshape(count, rows, stride, columns, stride * channels).swapaxes(2, 3)
     corners = kernel.reshape(2, stride, 2, stride, channels, filters).transpose(1, 3, 4, 0, 2, 5)
     parts = tiles.reshape(count * rows * columns, -1) @ corners.reshape(-1, 4 * filters)
-    parts = parts.reshape(count, rows, columns, 4, filters)
-    return parts[:, :-1, :-1, 0] + parts[:, :-1, 1:, 1] + parts[:, 1:, :-1, 2] + parts[:, 1:, 1:, 3]
+    a, b, c, d = jnp.split(parts.reshape(count, rows, columns, -1), 4, axis=-1)
+    return a[:, :-1, :-1] + b[:, :-1, 1:] + c[:, 1:, :-1] + d[:, 1:, 1:]
+
+
+def _by_windows(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Copies each window into a row of one matrix."""
+    size, filters = len(kernel), kernel.shape[-1]
+    rows, columns = (side - size + 1 for side in images.shape[1:3])
+    corners = itertools.product(range(size), repeat=2)
+    shifted = [images[:, y : y + rows : stride, x : x + columns : stride] for y, x in corners]
+    windows = jnp.concatenate(shifted, axis=-1)
+    products = windows.reshape(-1, windows.shape[-1]) @ kernel.reshape(-1, filters)
+    return products.reshape(*windows.shape[:3], filters)
