@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 
 from offline_replay.agents.batch import Batch
@@ -132,7 +133,7 @@ class Model:
                     f"{self._name} cannot name a metric {name!r}. Use text other than "
                     f"{', '.join(_OUR_METRICS)}, which the learner reports itself."
                 )
-            if not (isinstance(value, jax.Array) or isinstance(value, jax.typing.ArrayLike)):
+            if not isinstance(value, (jax.Array, np.ndarray, np.generic, int, float)):
                 raise UsageError(f"The metric {name!r} must be a number or an array of numbers.")
         means = {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
         return (rows.reshape(count) if rows.ndim else rows), means
