@@ -12,6 +12,7 @@ EXTRAS = {
     "minari": ["minari[hdf5,create]>=0.5.4; python_version >= '3.11'"],
     "rlds": ["tensorflow-datasets>=4.9", "importlib-resources"],  # TFDS needs it, undeclared
     "dask": ["dask[distributed]>=2024.1"],
+    "minatar": ["minatar>=1.0.15"],
     "video": ["imageio-ffmpeg>=0.5"],
 }
 EXTRAS["dev"] = [
@@ -22,6 +23,7 @@ EXTRAS["dev"] = [
     "mypy",
     "pytest",
     "pytest-xdist",
+    "rliable>=1.2",
     "ruff",
     "types-tqdm",
 ]
@@ -54,6 +56,7 @@ setup(
         "imageio>=2.31",
         "jax>=0.5.1",
         "matplotlib>=3.7",
+        "msgpack>=1.0",
         "numba>=0.61",
         "numpy>=1.26",
         "optax",
@@ -61,6 +64,7 @@ setup(
         "platformdirs>=3",
         "protobuf>=4.22",
         "psutil>=5.9",
+        "python-snappy>=0.7.3",
         "tensorboard",  # Dopamine needs it and does not say so
         "tensorflow>=2.18",
         "tqdm>=4.64",

@@ -19,6 +19,7 @@ from offline_replay.agents.objective import Network as Network
 from offline_replay.agents.objective import Objective as Objective
 from offline_replay.convert.atari_head.importing import import_atari_head as import_atari_head
 from offline_replay.convert.export import export as export
+from offline_replay.convert.jax_buffer.importing import import_jax as import_jax
 from offline_replay.convert.minari_reading import import_minari as import_minari
 from offline_replay.convert.rlds import import_rlds as import_rlds
 from offline_replay.convert.unplugged.importing import download as download

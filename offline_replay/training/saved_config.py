@@ -49,7 +49,7 @@ def user_modules() -> dict[str, str]:
 
     The folder of an installed module is "", since it is found wherever it is installed.
     """
-    names = [statement.module for statement in gin.config._IMPORTS]  # noqa: SLF001
+    names = [statement.module for statement in gin.config._IMPORTS]
     bound = [gin.config._REGISTRY[selector] for _, selector in gin.config._CONFIG]
     names += [configurable.wrapped.__module__ for configurable in (*bound, *_referred_to())]
     theirs = ("__main__", "offline_replay", "dopamine", "gin", "tensorflow")
