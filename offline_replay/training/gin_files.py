@@ -22,6 +22,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.*?)\1\s*(#.*)?""")
+# Dopamine's repository has moved these, and its release keeps them in gym_lib.
+_MOVED_NETWORK = re.compile(r"@legacy_networks\.(?=(Cartpole|Acrobot|LunarLander|MountainCar)\w+)")
 
 _being_read: list[Path] = []
 _opened: list[Path] = []  # by the last load_gin, includes among them
@@ -145,7 +147,7 @@ def open_gin_file(name: str) -> Iterator[TextIO]:
     _being_read.append(path)
     _opened.append(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = _MOVED_NETWORK.sub("@", path.read_text(encoding="utf-8-sig"))
         file = io.StringIO(as_first_release_ran(text) if is_of_first_release(text) else text)
         file.name = str(path)
         yield file
