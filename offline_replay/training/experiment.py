@@ -23,7 +23,7 @@ from offline_replay.training.runner_settings import check_settings
 if TYPE_CHECKING:
     from offline_replay.training.iterating import Callback
 
-BASELINES = ("dqn", "cql", "qr_dqn", "rem", "c51", "iqn", "dr3", "bc")
+BASELINES = ("dqn", "cql", "qr_dqn", "rem", "c51", "iqn", "dr3", "bc", "bcq", "iql")
 # batch_rl's --agent_name, and our config for each.
 AGENT_NAMES = {name: name for name in BASELINES} | {"quantile": "qr_dqn", "multi_head_dqn": "rem"}
 
