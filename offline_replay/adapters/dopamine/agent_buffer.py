@@ -43,7 +43,7 @@ _WRAPPERS = (WrappedFixedReplayBuffer, WrappedPrioritizedReplayBuffer, WrappedRe
 
 def buffer_for(agent: Any, offline: Offline | None, **settings: Any) -> Any:
     """The bindings of every wrapper are obeyed, though none is built."""
-    settings |= _agent_settings(agent)
+    settings |= agent_settings(agent)
     if offline is not None and offline.observations is not None:
         shape, dtype = offline.observations
         rows = agent.stack_size + agent.update_horizon
@@ -55,7 +55,7 @@ def buffer_for(agent: Any, offline: Offline | None, **settings: Any) -> Any:
         raise UsageError(f"batch_size is bound to both {min(sizes)} and {max(sizes)}. Keep one.")
     reference = next(iter(_bound_memories(agent)), None)
     kind: Any = reference.configurable.wrapper if reference else FixedReplayBuffer
-    if kind is FixedReplayBuffer and _is_prioritized(agent):
+    if kind is FixedReplayBuffer and is_prioritized(agent):
         kind = PrioritizedFixedReplayBuffer
     with gin.config_scope(reference.scopes if reference else gin.current_scope()):
         bound = bindings_of(WrappedFixedReplayBuffer) | {"batch_size": next(iter(sizes), None)}
@@ -66,9 +66,8 @@ def jax_replay_for(agent: Any, offline: Offline | None) -> JaxReplay:
     """Also gives the agent the shape and the dtype of the data's observations."""
     memory = buffer_for(agent, offline)
     shape = memory._observation_shape
-    follows = getattr(agent, "observations_follow_data", False)
-    if not follows and np.prod(shape) != np.prod(agent.observation_shape):
-        raise other_shape(agent, shape)
+    if not getattr(agent, "observations_follow_data", False):
+        require_same_observations(agent, shape)
     agent.observation_shape, agent.observation_dtype = shape, memory._observation_dtype
     agent.state = np.zeros((*shape, agent.stack_size), memory._observation_dtype)
     if isinstance(memory, FixedReplayBuffer):
@@ -85,7 +84,7 @@ def seed_for(offline: Offline | None) -> int | None:
 def _bound_memories(agent: Any = None) -> list[Any]:
     """References that any wrapper's `wrapped_memory` is bound to, this agent's wrapper first."""
     fixed, prioritized, plain = _WRAPPERS
-    order = _WRAPPERS if _is_prioritized(agent) else (fixed, plain, prioritized)
+    order = _WRAPPERS if is_prioritized(agent) else (fixed, plain, prioritized)
     references = (bindings_of(wrapper).get("wrapped_memory") for wrapper in order)
     return [r for r in references if isinstance(r, gin.config.ConfigurableReference)]
 
@@ -100,22 +99,34 @@ def binds_our_buffer() -> bool:
     return False
 
 
-def _is_prioritized(agent: Any) -> bool:
+def is_prioritized(agent: Any) -> bool:
     scheme = getattr(agent, "_replay_scheme", "uniform")
     if scheme not in ("uniform", "prioritized"):
         raise UsageError(f"replay_scheme must be 'uniform' or 'prioritized', not {scheme!r}.")
     return bool(scheme == "prioritized")
 
 
-def _agent_settings(agent: Any) -> dict[str, Any]:
+def agent_settings(agent: Any) -> dict[str, Any]:
     return {name: getattr(agent, name) for name in ("stack_size", "update_horizon", "gamma")}
 
 
 def prepare(agent: Any, memory: FixedReplayBuffer, offline: Offline | None) -> None:
+    """For an agent that trains on `memory` alone."""
+    require_suited(agent, memory)
+    # Agents skip training, silently, until add_count passes this. Fixed data never grows.
+    agent.min_replay_history = -1
+    if offline is not None and offline.check is not None:
+        offline.check(memory)
+
+
+def require_suited(agent: Any, memory: FixedReplayBuffer) -> None:
     name = type(agent).__name__
-    require_settings(memory, _agent_settings(agent), name)
+    require_settings(memory, agent_settings(agent), name)
     if not memory.add_count:
         raise UsageError(f"The buffer of {name} has no data. Bind FixedReplayBuffer.data_dir.")
+    shape = memory.dataset.columns["action"][0]
+    if tuple(getattr(agent, "action_shape", shape)) != shape:
+        raise UsageError(f"{name} has action_shape {agent.action_shape}, but the data has {shape}.")
     has_priorities = isinstance(memory, PrioritizedFixedReplayBuffer)
     if _never_sets_priorities(agent):
         owner = RainbowAgent if isinstance(agent, DQNAgent) else JaxImplicitQuantileAgent
@@ -124,23 +135,24 @@ def prepare(agent: Any, memory: FixedReplayBuffer, offline: Offline | None) -> N
                 f"{name} accepts replay_scheme 'prioritized' but never sets a priority. "
                 "Bind replay_scheme = 'uniform'."
             )
-    elif _is_prioritized(agent) and not has_priorities:
+    elif is_prioritized(agent) and not has_priorities:
         raise UsageError(
             f"{name} has replay_scheme 'prioritized', but {type(memory).__name__} keeps no "
             "priorities. Use PrioritizedFixedReplayBuffer, or bind replay_scheme = 'uniform'."
         )
-    elif has_priorities and not _is_prioritized(agent):
+    elif has_priorities and not is_prioritized(agent):
         warn(f"{name} does not have replay_scheme 'prioritized', so it will set no priorities.")
-    # Agents skip training, silently, until add_count passes this. Fixed data never grows.
-    agent.min_replay_history = -1
-    if offline is not None and offline.check is not None:
-        offline.check(memory)
 
 
 def _never_sets_priorities(agent: Any) -> bool:
     if isinstance(agent, ImplicitQuantileAgent):
         return bool(type(agent)._build_train_op is ImplicitQuantileAgent._build_train_op)
     return bool(type(agent)._train_step is JaxImplicitQuantileAgent._train_step)
+
+
+def require_same_observations(agent: Any, shape: tuple[int, ...]) -> None:
+    if np.prod(shape) != np.prod(agent.observation_shape):
+        raise other_shape(agent, shape)
 
 
 def other_shape(agent: Any, shape: tuple[int, ...]) -> UsageError:

@@ -5,28 +5,33 @@ from __future__ import annotations
 import inspect
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
 import numpy as np
 
-from offline_replay.adapters.dopamine import gin_selections, overrides, sampler_state
+from offline_replay.adapters.dopamine import gin_selections, overrides, sampler_state, wrapper_hook
 from offline_replay.adapters.dopamine.base import (
     OutOfGraphReplayBuffer,
     circular_replay_buffer,
     not_found,
 )
+from offline_replay.adapters.dopamine.buffer_arguments import MOST_ROWS, check_arguments
 from offline_replay.adapters.dopamine.buffer_batches import Batches, Fields
-from offline_replay.adapters.dopamine.buffer_data import last_selection, open_files
+from offline_replay.adapters.dopamine.buffer_data import (
+    last_selection,
+    open_files,
+    warn_of_mixed_actions,
+)
 from offline_replay.adapters.dopamine.buffer_store import Store, settle_signature
+from offline_replay.dataset.added_columns import added_columns
 from offline_replay.dataset.column_view import ColumnView
 from offline_replay.dataset.corpus import Corpus
 from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive, warn
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_whole, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
-from offline_replay.formats.layouts.registry import suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.sampling.dataset import Dataset
 from offline_replay.sampling.transitions import Transitions
@@ -101,9 +106,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
     ) -> None:
         if isinstance(observation_shape, str | os.PathLike):
             raise UsageError("The first argument is observation_shape. Pass the path as data_dir=.")
-        given = {name: value for name, value in locals().items() if name in _DOPAMINES_ARGUMENTS}
+        arguments = dict(locals())
+        given = {name: value for name, value in arguments.items() if name in _DOPAMINES_ARGUMENTS}
         layers = (*gin.get_bindings(OutOfGraphReplayBuffer).items(), *given.items())
         self._asked = {name: value for name, value in layers if value is not None}
+        check_arguments(arguments | self._asked)
         required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
         shape = tuple(self._asked.get("observation_shape", (84, 84)))
         super().__init__(**required | {"observation_shape": shape})
@@ -114,7 +121,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             "full_action_set": full_action_set,
             "balance_games": balance_games,
         }
-        own = frozenset(filter(self._is_overridden, overrides.ROW_METHODS))
+        own = overrides.own_methods(type(self), FixedReplayBuffer)
         self._overrides = overrides.Overrides(self, own, clip_rewards) if own else None
         self._draws_itself = self._is_overridden("sample_index_batch")
         self._dataset: Dataset | None = None
@@ -132,9 +139,11 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             files = files if row_range == (0, None) else files.rows(*row_range)
             files = gin_selections.apply(files, selection)
             self._selected = gin_selections.apply(files, last_selection.get())
+            if not full_action_set:
+                warn_of_mixed_actions(self._selected)
             self._use_files(self._selected, None)
-        elif any(part is not None for part in choice) or replay_transitions_start_index:
-            raise UsageError("Suffixes and rows are chosen from data_dir, so give data_dir too.")
+        elif any(part is not None for part in choice) or replay_transitions_start_index or skip_bad:
+            raise UsageError("Suffixes, rows and skip_bad choose files, so give data_dir too.")
 
     def __repr__(self) -> str:
         batches = f"batches of {self._batch_size}, stack {self._stack_size}"
@@ -157,6 +166,28 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         """The transitions of another `dataset`, such as held-out data, with the same settings."""
         shape = (self._stack_size, self._update_horizon, self._gamma)
         return dataset.transitions(*shape, seed=self._seed, **self._options)
+
+    def follow(self, settings: Mapping[str, Any], owner: str) -> None:
+        """Takes on the stack, horizon, gamma and batch size in the `settings` of its `owner`.
+
+        Dopamine's wrappers call this. A setting that the buffer was given itself cannot change.
+        """
+        changed = {n: value for n, value in settings.items() if value != getattr(self, f"_{n}")}
+        for name in changed.keys() & self._asked.keys():
+            raise UsageError(
+                f"{owner} has {name} {changed[name]}, but its {type(self).__name__} has "
+                f"{self._asked[name]}. Give the buffer the same {name}, or none."
+            )
+        check_arguments(self._asked | dict(settings))
+        self._asked |= settings
+        if changed:
+            vars(self).update({f"_{name}": value for name, value in changed.items()})
+            powers = [self._gamma**n for n in range(self._update_horizon)]
+            self._cumulative_discount_vector = np.array(powers, np.float32)
+            self._state_shape = (*self._observation_shape, self._stack_size)
+            self._started = None
+            if self._dataset is not None:
+                self._use(self._dataset)
 
     def add(self, *args: Any, **kwargs: Any) -> None:
         """Changes nothing, and warns the first time."""
@@ -192,6 +223,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
     def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
         """Rows `start_index` to `end_index` - 1 of `array`, wrapping round within their file."""
         corpus = self.dataset.corpus
+        require_whole("end_index - start_index", end_index - start_index, 0, int(corpus.bases[-1]))
         return array[overrides.wrapped_rows(corpus, end_index - 1, start_index, end_index)]
 
     def sample_index_batch(self, batch_size: int) -> list[int]:
@@ -225,7 +257,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             count: Gives this many consecutive batches at once, along a new first axis.
         """
         if count is not None:
-            require_positive(count=count)
+            require_whole("count", count, 1, max(1, MOST_ROWS // self._batch_size))
         started, before, batches = time.perf_counter(), self._seconds_sampling, self._batches()
         is_ours = not (self._draws_itself or self._is_overridden("sample_transition_batch"))
         if count is None:
@@ -244,26 +276,27 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         elements: list[Any] = super().get_transition_elements(batch_size)
         if self._dataset is not None:
             elements[7] = elements[7]._replace(type=self._dataset.corpus.index_dtype)
+            if self._update_horizon > 1 and "reward_dtype" not in self._asked:
+                # A discounted sum of whole numbers is not one.
+                is_float = np.dtype(self._reward_dtype).kind == "f"
+                summed = self._reward_dtype if is_float else np.float32
+                elements[2] = elements[2]._replace(type=summed)
         return elements
 
     def save(self, checkpoint_dir: str | os.PathLike[str], iteration_number: int) -> None:
         """Writes where sampling stands to `checkpoint_dir`, under `iteration_number`."""
-        folder = Location.parse(checkpoint_dir)
-        if not folder.is_local:
-            raise DatasetError(folder, "the sampler's state is saved locally", "Use a local folder")
-        if not os.path.isdir(folder.path):
-            return  # as Dopamine does
-        if any(suffix_of(name) is not None or name == "replay_logs" for name in folder.list()):
-            cause = "it holds replay logs, and nothing is ever written among those"
-            raise DatasetError(folder, cause, "Save the agent's checkpoints in another folder")
+        folder, number = Location.parse(checkpoint_dir), iteration_number
+        number = int(number) if isinstance(number, str) and number.isdecimal() else number
+        stale = require_whole("iteration_number", number) - self._checkpoint_duration
+        if not sampler_state.can_save_in(folder):
+            return
         state = self._batches().get_state() | {
-            "data": self._fingerprint(),
+            "data": self._all_data().fingerprint(),
             "loaded_from": self._loaded_from,
             "only_suffix": self._only_suffix,
         }
         path = sampler_state.state_path(folder.path, iteration_number)
         sampler_state.write_state(path, state)
-        stale = int(iteration_number) - self._checkpoint_duration
         sampler_state.remove_stale_states(folder.path, stale, self._keep_every)
 
     def load(self, checkpoint_dir: str | os.PathLike[str], suffix: int | str) -> None:
@@ -279,7 +312,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             state = sampler_state.read_state(path)
             if self._dataset is None and state["loaded_from"]:
                 self.load(*state["loaded_from"])
-            if state["data"] != self._fingerprint():
+            if not self._all_data().has_fingerprint(state["data"]):
                 remedy = "Resume with the same data and selection, or start in a new folder"
                 raise DatasetError(path, "it was saved while sampling other data", remedy)
             if state["only_suffix"] is None:
@@ -309,8 +342,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         signature = self.get_storage_signature()
         self._store: dict[str, Any] = {e.name: np.empty((0, *e.shape), e.type) for e in signature}
 
-    def _fingerprint(self) -> str:
-        return (self.dataset if self._selected is None else self._selected).fingerprint()
+    def _all_data(self) -> Dataset:
+        return self.dataset if self._selected is None else self._selected
 
     def _load_checkpoint(self, folder: Location, suffix: int | str) -> None:
         extras = [element.name for element in self._asked.get("extra_storage_types", ())]
@@ -319,7 +352,10 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         except MissingFileError as error:
             raise not_found(f"Missing file: {error}") from None
         self._use(gin_selections.apply(Dataset(Corpus([checkpoint])), self._selection))
-        self._store, self.episode_end_indices = Store(arrays), episode_ends
+        added = {
+            n: self.dataset.corpus.column(n) for n in added_columns(self.dataset.checkpoints[0])
+        }
+        self._store, self.episode_end_indices = Store(arrays | added), episode_ends
         self._loaded_from = [str(folder), str(suffix)]
 
     def _use_files(self, dataset: Dataset, only_suffix: str | None) -> None:
@@ -384,3 +420,6 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             games = (self.dataset.checkpoints[file].game or "" for file in files)
             fields["game_id"] = np.array([ids.get(game, -1) for game in games], np.int32)
         return fields
+
+
+wrapper_hook.install(FixedReplayBuffer)

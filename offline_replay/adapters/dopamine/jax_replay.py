@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,24 @@ from offline_replay.adapters.dopamine import compat
 from offline_replay.adapters.dopamine.prioritized_buffer import PrioritizedFixedReplayBuffer
 from offline_replay.errors import UsageError
 from offline_replay.sampling.prioritized import importance_weights
+from offline_replay.sampling.transitions import FIELDS
 from offline_replay.system.arrays import Array
 
 compat.repair()
 
 from dopamine.jax.replay_memory import elements, samplers  # noqa: E402
+
+
+class ElementWithExtras(elements.ReplayElement):
+    """Each extra column is in `extras`, and is also an attribute."""
+
+    extras: dict[str, Array]
+
+    def __getattr__(self, name: str) -> Array:
+        try:
+            return dict[str, Array](vars(self)["extras"])[name]
+        except KeyError:
+            raise AttributeError(f"The batch has no {name!r}.") from None
 
 
 class JaxReplay:
@@ -25,6 +39,15 @@ class JaxReplay:
     def __init__(self, memory: Any) -> None:
         self.memory = memory
         self._batch_size = memory._batch_size
+        self.latest_extras: dict[str, Array] = {}  # those of the batch just sampled
+
+    @functools.cached_property
+    def _extra_names(self) -> list[str]:
+        names = [element.name for element in self.memory.get_transition_elements()[len(FIELDS) :]]
+        if isinstance(self.memory, PrioritizedFixedReplayBuffer):
+            names.pop()  # the priorities
+        taken = (*FIELDS, "sampling_probabilities")
+        return [f"stored_{name}" if name in taken else name for name in names]
 
     @property
     def add_count(self) -> int:
@@ -37,7 +60,9 @@ class JaxReplay:
         fields = self.memory.sample_transition_batch(size)
         state, action, reward, next_state, _, _, terminal, indices = fields[:8]
         terminal = terminal.astype(bool)
-        batch = elements.ReplayElement(state, action, reward, next_state, terminal, terminal)
+        core = (state, action, reward, next_state, terminal, terminal)
+        extras = self.latest_extras = dict(zip(self._extra_names, fields[8:], strict=False))
+        batch = ElementWithExtras(*core, extras) if extras else elements.ReplayElement(*core)
         if not with_sample_metadata:
             return batch
         if not isinstance(self.memory, PrioritizedFixedReplayBuffer):

@@ -30,6 +30,11 @@ class NoValidTransitionError(UsageError, RuntimeError):
     """Dopamine raises a RuntimeError here."""
 
 
+def own_methods(kind: type, base: type) -> frozenset[str]:
+    """Those of ROW_METHODS that `kind` has replaced."""
+    return frozenset(n for n in ROW_METHODS if getattr(kind, n) is not getattr(base, n))
+
+
 def state_in_hand(index: int) -> Array | None:
     held = _in_hand.get()
     return held[1].copy() if held is not None and held[0] == index else None
@@ -44,7 +49,7 @@ def wrapped_rows(corpus: Corpus, anchor: int, start: int, stop: int) -> Array:
 
 
 class Overrides:
-    """`methods` names those of ROW_METHODS that the class of `buffer` has replaced."""
+    """Calls the `methods` that the class of `buffer` has replaced."""
 
     def __init__(self, buffer: Any, methods: frozenset[str], clip_rewards: bool) -> None:
         self._buffer, self._methods, self._clip_rewards = buffer, methods, clip_rewards

@@ -10,7 +10,7 @@ import numpy as np
 from offline_replay.adapters.dopamine.base import ReplayElement
 from offline_replay.adapters.dopamine.buffer_batches import PrioritizedBatches
 from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.errors import UsageError
+from offline_replay.errors import UsageError, require_number, warn
 from offline_replay.sampling.prioritized import PrioritizedTransitions
 from offline_replay.sampling.transitions import Transitions
 from offline_replay.system.arrays import Array
@@ -20,8 +20,8 @@ from offline_replay.system.arrays import Array
 class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
     """A FixedReplayBuffer with the interface of Dopamine's prioritized buffer.
 
-    It takes FixedReplayBuffer's arguments, but `prefetch` has no effect: each draw depends on
-    the priorities set after the one before. `sample_fields` adds the importance `weights`.
+    It takes FixedReplayBuffer's arguments, but declines `prefetch` with a warning: each draw
+    depends on the priorities set after the one before. `sample_fields` adds importance `weights`.
 
     Args:
         priority_exponent, priority_epsilon: A transition is drawn in proportion to (priority +
@@ -39,8 +39,17 @@ class PrioritizedFixedReplayBuffer(FixedReplayBuffer):
         importance_schedule: tuple[float, float, int] = (0.5, 0.5, 1),
         **kwargs: Any,
     ) -> None:
+        require_number("priority_exponent", priority_exponent)
+        require_number("priority_epsilon", priority_epsilon)
+        if not isinstance(importance_schedule, tuple | list) or len(importance_schedule) != 3:
+            raise UsageError(
+                "importance_schedule must be the first beta, the last, and a number of batches, "
+                f"as in (0.4, 1.0, 100000), not {importance_schedule!r:.80}."
+            )
         self._priority_settings = (priority_exponent, priority_epsilon, importance_schedule)
         super().__init__(*args, **kwargs)
+        if self._prefetch:
+            warn("Prioritized batches cannot be built ahead, so the buffer does without prefetch.")
 
     @property
     def sum_tree(self) -> PrioritizedTransitions:

@@ -11,15 +11,30 @@ from typing import Any
 import numpy as np
 
 from offline_replay.errors import DatasetError
+from offline_replay.formats.layouts.registry import suffix_of
+from offline_replay.formats.location import Location
 from offline_replay.system.atomic import atomically
 from offline_replay.system.versions import Format
 
-FORMAT = Format("offline_replay.sampler", 1)
+# Version 1 has a fingerprint that ignores content, and no priorities for a file's last terminal.
+FORMAT = Format("offline_replay.sampler", 2)
 _NAME = re.compile(r"offline_replay_sampler\.([0-9]+)\.npz")
 
 
 def state_path(folder: str, iteration: int | str) -> Path:
     return Path(folder) / f"offline_replay_sampler.{iteration}.npz"
+
+
+def can_save_in(folder: Location) -> bool:
+    """False for a folder that does not exist, where Dopamine saves nothing either."""
+    if not folder.is_local:
+        raise DatasetError(folder, "the sampler's state is saved locally", "Use a local folder")
+    if not Path(folder.path).is_dir():
+        return False
+    if any(suffix_of(name) is not None or name == "replay_logs" for name in folder.list()):
+        cause = "it holds replay logs, and nothing is ever written among those"
+        raise DatasetError(folder, cause, "Save the agent's checkpoints in another folder")
+    return True
 
 
 def write_state(path: Path, state: dict[str, Any]) -> None:

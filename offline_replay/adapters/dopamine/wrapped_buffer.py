@@ -11,10 +11,12 @@ from typing import Any
 
 import gin
 
-from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine import compat, overrides
+from offline_replay.adapters.dopamine.buffer_arguments import SHAPE_A_BATCH
 from offline_replay.adapters.dopamine.buffer_data import last_selection
 from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.errors import UsageError
+from offline_replay.adapters.dopamine.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.errors import UsageError, warn
 from offline_replay.sampling.dataset import Dataset
 
 compat.repair()
@@ -22,6 +24,7 @@ compat.repair()
 from dopamine.tf.replay_memory import prioritized_replay_buffer  # noqa: E402
 
 _PREFETCH = 4
+_CHOOSE_DATA = ("data_dir", "replay_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +90,11 @@ class WrappedFixedReplayBuffer(prioritized_replay_buffer.WrappedPrioritizedRepla
         if wrapped_memory is None or callable(wrapped_memory):
             kind = wrapped_memory or FixedReplayBuffer
             wrapped_memory = build_buffer(kind, settings, current_offline.get())
+        elif isinstance(wrapped_memory, FixedReplayBuffer):
+            wanted = {name: settings.pop(name) for name in SHAPE_A_BATCH if name in settings}
+            wrapped_memory.follow(wanted, type(self).__name__)
+            if others := [name for name in settings if name.startswith(_CHOOSE_DATA)]:
+                warn(f"wrapped_memory is already built, so {', '.join(others)} cannot reach it.")
         else:
             require_settings(wrapped_memory, settings, type(self).__name__)
         # All that the base class's constructor does, less its second copy of the settings.
@@ -102,7 +110,7 @@ def buffer_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def require_settings(memory: Any, wanted: Mapping[str, Any], owner: str) -> None:
     """Dopamine never tells a wrapped memory these, and trains on wrong targets if they differ."""
-    for name in ("stack_size", "update_horizon", "gamma", "batch_size"):
+    for name in SHAPE_A_BATCH:
         has = getattr(memory, f"_{name}")
         if wanted.get(name, has) != has:
             raise UsageError(
@@ -143,13 +151,17 @@ def _build_buffer(kind: Any, settings: Mapping[str, Any], offline: Offline | Non
     for ancestor in reversed(kind.__mro__):
         if ancestor in gin.config._INVERSE_REGISTRY:
             bound |= bindings_of(ancestor)
-    for name in ("stack_size", "update_horizon", "gamma", "batch_size"):
+    for name in SHAPE_A_BATCH:
         has = copy.deepcopy(bound.get(name))  # This is how gin evaluates a macro.
         if None not in (has, settings.get(name)) and has != settings[name]:
             raise UsageError(
                 f"The agent or its wrapper has {name} {settings[name]}, but its buffer is bound "
                 f"to {has}. Remove FixedReplayBuffer.{name}, and the buffer follows the agent."
             )
-    defaults: dict[str, Any] = {"prefetch": _PREFETCH, "seed": offline.seed} if offline else {}
+    defaults: dict[str, Any] = {"seed": offline.seed} if offline else {}
+    # Priorities change with each batch, and so may what a subclass's methods answer.
+    changes = issubclass(kind, PrioritizedFixedReplayBuffer)
+    if offline and not (changes or overrides.own_methods(kind, FixedReplayBuffer)):
+        defaults["prefetch"] = _PREFETCH
     defaults = {name: value for name, value in defaults.items() if name not in bound}
     return kind(**defaults | dict(settings) | dict(offline.data if offline else {}))

@@ -26,8 +26,8 @@ def dataset(tmp_path_factory):
     return open_dataset(writer.folder)
 
 
-def jax_buffer(distribution):
-    stacker = accumulator.TransitionAccumulator(stack_size=3, update_horizon=2, gamma=0.9)
+def jax_buffer(distribution, stack_size=3, horizon=2, kind=accumulator.TransitionAccumulator):
+    stacker = kind(stack_size=stack_size, update_horizon=horizon, gamma=0.9)
     return replay_buffer.ReplayBuffer(stacker, distribution, batch_size=64, max_capacity=50)
 
 
@@ -52,13 +52,59 @@ def test_a_prioritized_buffer_gives_steps_a_priority_and_padding_none(dataset):
     assert buffer._store["reward"][:10].tolist() == [0] + [1] * 7 + [0, 14]
 
 
+@pytest.mark.parametrize("stack_size", [1, 3, 9])
+@pytest.mark.parametrize("horizon", [1, 2, 8])
+def test_a_jax_buffer_gets_each_transition_once(dataset, stack_size, horizon):
+    buffer = jax_buffer(samplers.UniformSamplingDistribution(0), stack_size, horizon)
+    fill_replay_buffer(buffer, dataset)
+
+    def stack(newest, steps):
+        return [n if n in steps else 0 for n in range(newest - stack_size + 1, newest + 1)]
+
+    expected = []
+    for steps, terminates in [(range(1, 7), True), (range(7, 14), False), (range(14, 21), True)]:
+        for n in steps if terminates else steps[:-horizon]:
+            path = range(n, min(n + horizon, steps.stop))
+            reward, ends = sum(0.9**k * m for k, m in enumerate(path)), path.stop == steps.stop
+            following = None if ends else stack(path.stop, steps)
+            expected.append((stack(n, steps), n % 4, pytest.approx(reward), following))
+    held = [element.unpack() for element in buffer._memory.values()]
+    assert expected == [
+        (
+            e.state[0, 0].tolist(),
+            e.action,
+            e.reward,
+            None if e.is_terminal else [*e.next_state[0, 0]],
+        )
+        for e in held
+    ]
+
+
+def test_a_filled_jax_buffer_is_saved_and_goes_on_taking_steps(dataset, tmp_path):
+    filled, resumed = (
+        jax_buffer(samplers.PrioritizedSamplingDistribution(0, max_capacity=50)) for _ in "ab"
+    )
+    fill_replay_buffer(filled, dataset, priority=2, clip_rewards=True)
+    assert filled._sampling_distribution._sum_tree.root == 2 * filled.add_count == 36
+    for step in STEPS[:3]:
+        filled.add(elements.TransitionElement(*step), priority=1.0)
+    filled.save(str(tmp_path), 0)
+    resumed.load(str(tmp_path), 0)
+    assert resumed.add_count == 19 and resumed.sample().reward.max() <= 1 + 0.9 * 2
+
+
 @pytest.mark.parametrize("is_prioritized", [False, True])
-def test_a_jax_buffer_is_as_if_the_agent_had_played(dataset, is_prioritized):
+def test_an_accumulator_of_the_users_own_is_given_the_steps(dataset, is_prioritized):
+    class Own(accumulator.TransitionAccumulator):
+        def accumulate(self, transition):
+            return (e.replace(reward=-e.reward) for e in super().accumulate(transition))
+
     filled, played = (
         jax_buffer(
             samplers.PrioritizedSamplingDistribution(0, max_capacity=50)
             if is_prioritized
-            else samplers.UniformSamplingDistribution(0)
+            else samplers.UniformSamplingDistribution(0),
+            kind=Own,
         )
         for _ in "ab"
     )

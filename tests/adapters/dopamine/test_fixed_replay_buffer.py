@@ -162,6 +162,7 @@ def test_add_changes_nothing_and_warns_once(logs):
     assert len(caught) == 1 and ours.add_count == count
 
 
+@pytest.mark.filterwarnings("ignore:Prioritized batches cannot be built ahead")
 @pytest.mark.parametrize("kind", [FixedReplayBuffer, PrioritizedFixedReplayBuffer])
 @pytest.mark.parametrize("prefetch", [0, 3])
 def test_save_and_load_resume_the_same_batches(logs, tmp_path, kind, prefetch):
@@ -192,7 +193,7 @@ def test_a_loaded_checkpoint_is_found_again_on_resume(logs, tmp_path):
 
 def test_a_newer_or_damaged_state_is_refused(logs, tmp_path):
     path, ours = tmp_path / "offline_replay_sampler.0.npz", FixedReplayBuffer(data_dir=logs)
-    np.savez(path, json=json.dumps({"format": "offline_replay.sampler", "version": 2}))
+    np.savez(path, json=json.dumps({"format": "offline_replay.sampler", "version": 3}))
     with pytest.raises(DatasetError, match="Upgrade"):
         ours.load(tmp_path, 0)
     path.write_bytes(path.read_bytes()[:-30])
@@ -257,7 +258,7 @@ def test_replay_capacity_caps_each_file_and_renumbers_nothing(logs, storage):
     )
     batch = part.sample_transition_batch(500)
     assert set(batch[7] // 100) == {0, 1, 2}
-    assert (min(batch[7] % 100), max(batch[7] % 100)) == (13, 38)
+    assert (min(batch[7] % 100), max(batch[7] % 100)) == (13, 39)
     assert all(map(np.array_equal, batch, whole.sample_transition_batch(indices=batch[7])))
     assert len(whole.dataset) == len(open_dataset(logs))
 
