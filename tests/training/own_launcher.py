@@ -36,6 +36,15 @@ def first_weights(agent):
     return np.array(agent.online_params["params"]["Conv_0"]["kernel"])
 
 
+def mixed_state(memory):
+    """How many steps were played, and how many priorities each part has had set."""
+    state = {"played": int(memory.add_count)}
+    if hasattr(memory.fixed, "sum_tree"):
+        state["fixed"] = int((memory.fixed.sum_tree.tree.leaves != 1).sum())
+        state["online"] = len(set(memory.sum_tree.nodes[-1]) - {0, 1})
+    return state
+
+
 def launch(base_dir, bindings):
     tf.compat.v1.reset_default_graph()
     gin.clear_config()
@@ -43,7 +52,16 @@ def launch(base_dir, bindings):
     runner = subclass_runner(base_dir)
     agent, start = runner._agent, runner._start_iteration
     memory, before = getattr(agent._replay, "memory", None), first_weights(agent)
+    loaded = mixed_state(memory) if hasattr(memory, "fixed") else None
     runner.run_experiment()
+    if loaded is not None:
+        indices = agent._sess.run(agent._replay.indices)
+        return {
+            "trained": not np.array_equal(before, first_weights(agent)),
+            "is_fixed": (indices < 0).tolist(),
+            "loaded": loaded,
+            "saved": mixed_state(memory),
+        }
     if not isinstance(memory, FixedReplayBuffer):
         return {"online": True, "trained": not np.array_equal(before, first_weights(agent))}
     return {

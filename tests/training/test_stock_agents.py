@@ -10,9 +10,10 @@ import pytest
 
 from offline_replay import FixedReplayRunner
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
-from offline_replay.training.evaluation import evaluate, load_trained
+from offline_replay.training.evaluation import evaluate
 from offline_replay.training.gin_files import SHIPPED, load_gin, plain_errors
 from offline_replay.training.results import read_results
+from offline_replay.training.trained_runs import load_policy
 from tests.training.runs import BRIEFLY, moved, python, train_briefly, train_command
 
 TENSORFLOW = ["tf_dqn", "tf_rainbow", "tf_iqn"]
@@ -117,7 +118,7 @@ def test_a_stock_jax_agent_resumes_starts_from_weights_and_is_evaluated(cartpole
     train_briefly(tmp_path / "c", *arguments, still, seed=7, init_checkpoint_dir=tmp_path / "b")
     for other in "bc":
         np.testing.assert_equal(jax_weights(tmp_path / "a", 1), jax_weights(tmp_path / other, 1))
-    assert evaluate(load_trained(tmp_path / "a"), episodes=1) == [6.0]
+    assert evaluate(load_policy(tmp_path / "a"), episodes=1).scores == [6.0]
 
 
 def test_a_stock_agent_starts_from_a_checkpoint_of_dopamines_own_runner(cartpole, tmp_path):
@@ -145,7 +146,7 @@ def test_a_stock_agent_starts_from_a_checkpoint_of_dopamines_own_runner(cartpole
     with pytest.raises(DatasetError, match=r"Dopamine's own runner\. Choose another --base_dir"):
         train_briefly(start, cartpole, "jax_dqn", *VECTORS)
     with pytest.raises(DatasetError, match="holds no training checkpoint"):
-        load_trained(start)
+        load_policy(start)
     assert set(start.rglob("*")) == before
 
 

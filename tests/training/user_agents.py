@@ -12,6 +12,9 @@ from offline_replay.training.agent import OfflineAgent
 # isort: split
 from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
 from dopamine.jax.agents.rainbow.rainbow_agent import JaxRainbowAgent
+from dopamine.jax.replay_memory.accumulator import TransitionAccumulator
+from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer
+from dopamine.jax.replay_memory.samplers import UniformSamplingDistribution
 from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
 
 
@@ -55,3 +58,10 @@ class Mortal(OfflineAgent):
         if os.environ.get("KILL_AFTER_STEP") == str(self.training_steps):
             checkpoints.flush_to_disk = lambda path: os.kill(os.getpid(), signal.SIGKILL)
         return super().get_arrays()
+
+
+class MakesItsOwnBuffer(JaxDQNAgent):
+    def __init__(self, num_actions):
+        self.summary_writer = None
+        steps, draws = TransitionAccumulator(1, 1, 0.9), UniformSamplingDistribution(0)
+        self._replay = ReplayBuffer(steps, draws)

@@ -49,8 +49,8 @@ def install() -> None:
     JaxDQNAgent._sample_from_replay_buffer = _with_extras(JaxDQNAgent._sample_from_replay_buffer)
     _serve_jax(JaxDQNAgent)
 
-    def serve_subclass(kind: type, **options: Any) -> None:
-        super(JaxDQNAgent, kind).__init_subclass__(**options)  # type: ignore[misc]
+    def serve_subclass(kind: Any, /, **options: Any) -> None:
+        super(JaxDQNAgent, kind).__init_subclass__(**options)
         _serve_jax(kind)
 
     JaxDQNAgent.__init_subclass__ = classmethod(serve_subclass)
@@ -133,7 +133,7 @@ def _wrapper(agent: Any, offline: Offline | None) -> Any:
     dtype = agent.observation_dtype
     try:
         memory = agent_buffer.buffer_for(agent, offline, observation_dtype=dtype.as_numpy_dtype)
-        obeyed = dict.fromkeys(buffer_settings(bindings_of(WrappedFixedReplayBuffer)))
+        obeyed: Any = dict.fromkeys(buffer_settings(bindings_of(WrappedFixedReplayBuffer)))
         return WrappedFixedReplayBuffer(wrapped_memory=memory, **obeyed)
     except DtypeError as error:
         if error.column != "observation" or not dtype.is_integer:

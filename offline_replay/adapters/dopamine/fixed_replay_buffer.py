@@ -181,7 +181,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         check_arguments(self._asked | dict(settings))
         self._asked |= settings
         if changed:
-            vars(self).update({f"_{name}": value for name, value in changed.items()})
+            for name, value in changed.items():
+                setattr(self, f"_{name}", value)
             powers = [self._gamma**n for n in range(self._update_horizon)]
             self._cumulative_discount_vector = np.array(powers, np.float32)
             self._state_shape = (*self._observation_shape, self._stack_size)
@@ -352,9 +353,8 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         except MissingFileError as error:
             raise not_found(f"Missing file: {error}") from None
         self._use(gin_selections.apply(Dataset(Corpus([checkpoint])), self._selection))
-        added = {
-            n: self.dataset.corpus.column(n) for n in added_columns(self.dataset.checkpoints[0])
-        }
+        selected = self.dataset.checkpoints[0]
+        added = {name: selected.columns[name] for name in added_columns(selected)}
         self._store, self.episode_end_indices = Store(arrays | added), episode_ends
         self._loaded_from = [str(folder), str(suffix)]
 

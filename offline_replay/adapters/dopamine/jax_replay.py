@@ -25,10 +25,10 @@ class ElementWithExtras(elements.ReplayElement):
     extras: dict[str, Array]
 
     def __getattr__(self, name: str) -> Array:
-        try:
-            return dict[str, Array](vars(self)["extras"])[name]
-        except KeyError:
-            raise AttributeError(f"The batch has no {name!r}.") from None
+        extras: dict[str, Array] = vars(self).get("extras", {})
+        if name not in extras:
+            raise AttributeError(f"The batch has no {name!r}.")
+        return extras[name]
 
 
 class JaxReplay:

@@ -9,6 +9,30 @@ from tests.training.runs import python, recorded
 PLAIN = "WrappedReplayBuffer.wrapped_memory = "
 PRIORITIZED = "WrappedPrioritizedReplayBuffer.wrapped_memory = "
 OURS = "@FixedReplayBuffer()"
+MIXED = (
+    "import dopamine.discrete_domains.legacy_networks",
+    "import dopamine.discrete_domains.gym_lib",
+    "Runner.create_environment_fn = @gym_lib.create_gym_environment",
+    "create_gym_environment.environment_name = 'CartPole'",
+    "create_gym_environment.version = 'v1'",
+    "Runner.training_steps = 20",
+    "FixedReplayBuffer.data_dir = %CARTPOLE",
+    "FixedReplayBuffer.batch_size = None",
+    "OfflineToOnline.fixed_share = 0.25",
+    *(
+        binding
+        for agent, wrapper in [("DQN", ""), ("Rainbow", "Prioritized")]
+        for binding in (
+            f"{agent}Agent.network = @Cartpole{agent}Network",
+            f"{agent}Agent.observation_shape = (4, 1)",
+            f"{agent}Agent.observation_dtype = %tf.float32",
+            f"{agent}Agent.stack_size = 1",
+            f"{agent}Agent.min_replay_history = 0",
+            f"Wrapped{wrapper}ReplayBuffer.replay_capacity = 100",
+            f"Wrapped{wrapper}ReplayBuffer.batch_size = 4",
+        )
+    ),
+)
 CASES = {
     # Rainbow goes first, because building a DQN before it would hide its need for graph mode.
     "rainbow": ("rainbow", PLAIN + OURS, "RainbowAgent.update_horizon = 3"),
@@ -27,6 +51,9 @@ CASES = {
     ),
     "empty": ("dqn", PLAIN + OURS, "FixedReplayBuffer.data_dir = None"),
     "iqn": ("implicit_quantile", PLAIN + OURS, "RainbowAgent.replay_scheme = 'prioritized'"),
+    "mixed_dqn": ("dqn", *MIXED),
+    "mixed": ("rainbow", *MIXED),
+    "mixed_resumed": ("rainbow", *MIXED, "Runner.num_iterations = 2"),
     "jax": ("jax_rainbow", PLAIN + OURS, "JaxRainbowAgent.update_horizon = 2"),
 }
 
@@ -37,6 +64,7 @@ def outcomes(tmp_path_factory):
     common = [
         "import gin.tf.external_configurables",
         f"FixedReplayBuffer.data_dir = '{recorded(tmp_path_factory.getbasetemp(), 'Breakout')}'",
+        f"CARTPOLE = '{recorded(tmp_path_factory.getbasetemp(), 'CartPole-v1')}'",
         "FixedReplayBuffer.batch_size = 2",
         "create_atari_environment.game_name = 'Breakout'",
         "Runner.num_iterations = 1",
@@ -46,7 +74,7 @@ def outcomes(tmp_path_factory):
     ]
     cases = {
         name: (
-            str(folder / ("dqn" if name == "resumed" else name)),
+            str(folder / {"resumed": "dqn", "mixed_resumed": "mixed"}.get(name, name)),
             [*common, f"create_agent.agent_name = '{agent}'", *bindings],
         )
         for name, (agent, *bindings) in CASES.items()
@@ -71,6 +99,14 @@ def test_either_binding_trains_any_agent_at_its_settings(
 ):
     expected = {"trained": True, "settings": settings, "priorities": priorities, "start": start}
     assert outcomes[name] == expected
+
+
+def test_a_tensorflow_agent_takes_its_share_of_fixed_data_and_resumes(outcomes):
+    for name in ("mixed_dqn", "mixed", "mixed_resumed"):
+        assert outcomes[name]["trained"] and outcomes[name]["is_fixed"] == [True] + [False] * 3
+    saved = outcomes["mixed"]["saved"]
+    assert saved["played"] >= 20 and saved["fixed"] > 2 and saved["online"] > 2
+    assert outcomes["mixed_resumed"]["loaded"] == saved
 
 
 def test_an_online_agent_is_left_alone(outcomes):

@@ -1,0 +1,23 @@
+"""offline-replay online"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base_dir", required=True, help="where the run is written or resumed")
+    for flag, meaning in (
+        ("--gin_files", "paths, such as Dopamine's own gin files, or the shipped overlay online"),
+        ("--gin_bindings", "as in OfflineToOnline.fixed_share=0.25"),
+    ):
+        parser.add_argument(flag, help=meaning, action="extend", nargs="+", default=[])
+
+
+def run(args: argparse.Namespace) -> None:
+    from offline_replay.training.gin_files import require_gin_files
+
+    require_gin_files(args.gin_files)  # before the slow imports
+
+    import offline_replay.stock  # noqa: F401
+    from offline_replay.training.online import train_online
+
+    train_online(args.base_dir, args.gin_files, args.gin_bindings)

@@ -1,0 +1,96 @@
+"""Online training under Dopamine's own runner, with what `OfflineToOnline` carries over."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+import numpy as np
+
+from offline_replay.adapters.dopamine import agent_buffer, compat, offline_to_online
+from offline_replay.adapters.dopamine.agent_hooks import memory_of
+from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.mixed_replay import Mixed
+from offline_replay.errors import DatasetError, UsageError, warn
+from offline_replay.formats.games import find_game
+from offline_replay.training import checkpoints, stock_weights  # noqa: F401 (for its gin name)
+from offline_replay.training.building import bound
+from offline_replay.training.gin_files import load_gin, plain_errors
+
+compat.repair()
+
+from dopamine.discrete_domains import run_experiment  # noqa: E402
+from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer  # noqa: E402
+
+
+def train_online(
+    base_dir: str | os.PathLike[str], gin_files: Sequence[str], gin_bindings: Sequence[str]
+) -> None:
+    """What Dopamine's launcher does, which cannot start without our repairs."""
+    folder = Path(base_dir).expanduser().absolute()
+    with plain_errors():
+        load_gin(gin_files, gin_bindings)
+        if bound("run_experiment.create_agent", "agent_name") is None:
+            raise UsageError("No agent is chosen. Bind create_agent.agent_name, as in 'jax_dqn'.")
+        if gin.get_bindings("FixedReplayRunner", resolve_references=False):
+            raise UsageError(
+                "FixedReplayRunner is for `offline-replay train`. Leave out the configs that bind "
+                "it, and bind Runner and create_agent.agent_name."
+            )
+        if checkpoints.saved_iterations(folder):
+            remedy = "Choose another --base_dir, and bind OfflineToOnline.init_checkpoint_dir"
+            raise DatasetError(folder, "it holds an offline run", remedy)
+        run_experiment.create_runner(str(folder)).run_experiment()
+
+
+@functools.cache
+def install() -> None:
+    # Every stock runner, the continuous ones too, calls this once it has its agent.
+    resume = run_experiment.Runner._initialize_checkpointer_and_maybe_resume
+
+    @functools.wraps(resume)
+    def check_and_resume(runner: Any, *args: Any, **kwargs: Any) -> None:
+        settings = offline_to_online.bound_settings()
+        _check_buffer(runner, settings is not None and settings.fixed_share is not None)
+        resume(runner, *args, **kwargs)
+        if settings and settings.init_checkpoint_dir is not None and not runner._start_iteration:
+            checkpoints.start_from(runner._agent, Path(settings.init_checkpoint_dir).expanduser())
+
+    run_experiment.Runner._initialize_checkpointer_and_maybe_resume = check_and_resume
+
+
+def _check_buffer(runner: Any, mixes: bool) -> None:
+    """An agent that makes its buffer outside `_build_replay_buffer` escapes our hooks."""
+    agent = runner._agent
+    replay = getattr(agent, "_replay", None)
+    buffer = replay if isinstance(replay, Mixed) else memory_of(agent)
+    if isinstance(buffer, Mixed):
+        buffer.require_apart(runner._checkpoint_dir)  # noqa: SLF001
+        _warn_of_misfit(runner, buffer.fixed)
+    elif mixes or (isinstance(replay, ReplayBuffer) and agent_buffer.binds_our_buffer()):
+        raise UsageError(
+            f"{type(agent).__name__} has a replay buffer of its own, so it would never see the "
+            "fixed data. Build its _replay in _build_replay_buffer, as Dopamine's agents do."
+        )
+
+
+def _warn_of_misfit(runner: Any, fixed: FixedReplayBuffer) -> None:
+    dataset = fixed.dataset
+    clips = fixed.transitions_of(dataset).options.clip_rewards
+    if runner._clip_rewards and not clips:
+        if any(np.abs(episode.rewards).max() > 1 for episode in dataset.episodes):
+            warn(
+                "The runner clips the agent's own rewards, but the fixed data has larger ones. "
+                "Bind FixedReplayBuffer.clip_rewards = True, or Runner.clip_rewards = False."
+            )
+    elif not runner._clip_rewards and (
+        clips or any(c.rewards_clipped for c in dataset.checkpoints)
+    ):
+        warn("The fixed data's rewards are clipped, and the agent's own are not.")
+    name = bound("atari_lib.create_atari_environment", "game_name")
+    if name and (others := set(dataset.games) - {find_game(name)}):
+        warn(f"The fixed data is from {min(others)}, and the agent plays {name}.")

@@ -1,0 +1,154 @@
+"""Gives a stock JAX agent the weights of one of our baselines."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gin
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from flax import traverse_util
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.agents.networks import OfflineNetwork, on_changes
+from offline_replay.errors import DatasetError
+from offline_replay.system.arrays import Array
+
+compat.repair()
+
+from dopamine.discrete_domains.atari_lib import RainbowNetworkType
+from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
+
+Weights = Any  # a tree of arrays
+_TOLERANCE = 1e-4  # of the largest action value
+_REMEDY = (
+    "Use JaxDQNAgent for DQN, and JaxQuantileAgent with as many atoms for QR-DQN or CQL. If the "
+    "run's network is not the Nature network, also bind the agent's network = @BaselineNetwork, "
+    "the run's OfflineNetwork settings and, for data other than uint8, BaselineNetwork.scale = 1"
+)
+
+
+@gin.configurable(module="offline_replay", allowlist=["scale"])
+class BaselineNetwork(nn.Module):
+    """OfflineNetwork as JaxDQNAgent and JaxQuantileAgent call a network: on one state."""
+
+    num_actions: int
+    num_atoms: int = 1
+    inputs_preprocessed: bool = False
+    # What observations are divided by. The baselines go by the dtype, 255 for uint8 and else 1,
+    # but the stock agents hold every state as floats while they act.
+    scale: float = 255.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> Any:
+        x = jnp.asarray(x, jnp.float32) / (1.0 if self.inputs_preprocessed else self.scale)
+        network = OfflineNetwork(self.num_actions, self.num_atoms, name="baseline")
+        quantiles = network(x[None]).values[0]
+        return RainbowNetworkType(quantiles.mean(axis=1), quantiles, nn.softmax(quantiles))
+
+
+def take_baseline_weights(agent: Any, checkpoint: Path) -> None:
+    """Changes `agent` only if it then gives the baseline's action values."""
+    from offline_replay.training.trained_runs import load_policy
+
+    def refusal(why: str) -> DatasetError:
+        cause = f"its weights cannot start this {type(agent).__name__}: {why}"
+        return DatasetError(checkpoint, cause, _REMEDY)
+
+    if not isinstance(agent, JaxDQNAgent) or not hasattr(agent, "online_params"):
+        raise refusal("only Dopamine's JAX agents with discrete actions can take them")
+    if (values_of := _action_values(agent)) is None:
+        raise refusal(f"{type(agent.network_def).__name__} takes more than a state")
+    policy = load_policy(checkpoint)
+    baseline = policy.agent
+    if not isinstance(baseline.network_def, OfflineNetwork):
+        raise refusal("the run's objective has networks of its own")
+    if np.squeeze(baseline.state).shape != np.squeeze(agent.state).shape:
+        raise refusal(f"its states have shape {baseline.state.shape}, not {agent.state.shape}")
+
+    def converted(weights: Weights) -> Weights:
+        wanted = traverse_util.flatten_dict(agent.online_params)
+        if isinstance(agent.network_def, BaselineNetwork):
+            found = traverse_util.flatten_dict({"params": {"baseline": weights["params"]}})
+            order, arrays = sorted(wanted), [found[path] for path in sorted(found)]
+        else:
+            order = _layer_order(values_of, agent)
+            arrays = _layers(weights["params"], baseline.network_def, baseline.stack_size)
+        ours, theirs = [a.shape for a in arrays], [wanted[path].shape for path in order]
+        if ours != theirs or len(order) != len(wanted):
+            name = type(agent.network_def).__name__
+            kernels = [
+                _kernels(ours),
+                _kernels([a.shape for a in map(wanted.get, order or wanted)]),
+            ]
+            raise refusal(f"its layers are {kernels[0]}, and those of {name} are {kernels[1]}")
+        return traverse_util.unflatten_dict(dict(zip(order, map(jnp.array, arrays), strict=True)))
+
+    online, target = converted(baseline.online_params), converted(baseline.target_network_params)
+    states = _probes(baseline.state)
+    with jax.default_matmul_precision("highest"):
+        expected = policy.action_values(states)
+        got = np.array([values_of(online, state.reshape(agent.state.shape)) for state in states])
+    if got.shape != expected.shape or not np.allclose(
+        got, expected, rtol=0, atol=_TOLERANCE * np.abs(expected).max()
+    ):
+        raise refusal(
+            "with them it gives other action values, so the two differ in their strides, "
+            "padding, scaling of inputs or reading of outputs"
+        )
+    agent.online_params, agent.target_network_params = online, target
+
+
+def _action_values(agent: Any) -> Callable[[Weights, Array], jax.Array] | None:
+    """None for a network that also needs random numbers, as IQN's and full Rainbow's do."""
+    others = list(inspect.signature(agent.network_def.__call__).parameters)[1:]
+    if others not in ([], ["support"]):
+        return None
+    support = [agent._support] if others else []  # noqa: SLF001
+    return lambda weights, state: jnp.asarray(
+        agent.network_def.apply(weights, agent.preprocess_fn(state), *support).q_values
+    )
+
+
+def _layer_order(values_of: Callable[[Weights, Array], Any], agent: Any) -> list[tuple[str, ...]]:
+    """The paths of the agent's kernels and biases, in the order that a state meets them."""
+    paths: list[tuple[str, ...]] = []
+
+    def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if (
+            isinstance(layer := context.module, nn.Conv | nn.Dense)
+            and context.method_name == "__call__"
+        ):
+            names = ("kernel", "bias") if layer.use_bias else ("kernel",)
+            paths.extend(("params", *layer.path, name) for name in names)
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(note):
+        jax.eval_shape(lambda weights: values_of(weights, agent.state), agent.online_params)
+    return paths
+
+
+def _layers(params: Any, network: OfflineNetwork, stack_size: int) -> list[Array]:
+    """The baseline's kernels and biases in the same order, as plain layers would hold them."""
+    depths = range(len(network.convolutions))
+    arrays = [params[f"conv{depth}_{part}"] for depth in depths for part in ("kernel", "bias")]
+    if arrays and network.motion_gain is not None:
+        arrays[0] = on_changes(arrays[0], stack_size, network.motion_gain)
+    dense = ("encoder", *(f"hidden{depth}" for depth in range(len(network.hidden))), "output")
+    return arrays + [params[n][part] for n in dense if n in params for part in ("kernel", "bias")]
+
+
+def _kernels(shapes: list[tuple[int, ...]]) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in shapes if len(shape) > 1)
+
+
+def _probes(state: Array) -> Array:
+    rng, shape = np.random.default_rng(0), (4, *state.shape)
+    values = rng.integers(0, 256 if state.dtype == np.uint8 else 2, shape)
+    return np.asarray(rng.normal(size=shape) if state.dtype.kind == "f" else values, state.dtype)
