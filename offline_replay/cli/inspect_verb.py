@@ -7,7 +7,6 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offline_replay.cli.columns import aligned, counted
@@ -16,6 +15,7 @@ from offline_replay.cli.dataset_flags import (
     chosen_checkpoints,
     require_outside_data,
 )
+from offline_replay.system.text import printable
 
 if TYPE_CHECKING:
     from offline_replay.inspection.summary import Summary
@@ -32,9 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from offline_replay.inspection.summary import as_json, summarise
 
-    found = chosen_checkpoints(args)
-    if args.plot:
-        require_outside_data(Path(args.plot).expanduser(), found)
+    found, plot = chosen_checkpoints(args), None
+    if args.plot is not None:
+        from offline_replay.inspection.summary_plot import check_plot_path, save_plot
+
+        require_outside_data(plot := check_plot_path(args.plot), found)
     summaries = summarise(found)
     if args.json:
         print(json.dumps(as_json(summaries), indent=1), flush=True)
@@ -44,11 +46,9 @@ def run(args: argparse.Namespace) -> int:
         print("\n\n".join(blocks + _footer(summaries)), flush=True)
     errors = [summary.error for summary in summaries if summary.error]
     for error in errors:
-        print(f"error: {error}", file=sys.stderr)
-    if args.plot:
-        from offline_replay.inspection.summary_plot import save_plot
-
-        save_plot(summaries, Path(args.plot).expanduser())
+        print(printable(f"error: {error}"), file=sys.stderr)
+    if plot:
+        save_plot(summaries, plot)
         print(f"Wrote {args.plot}", file=sys.stderr)
     return 1 if errors else 0
 
@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> int:
 def _describe_run(run: Sequence[Summary]) -> Iterator[str]:
     first, sound = run[0], [summary for summary in run if not summary.error]
     name = ", ".join(filter(None, [first.game, first.run and f"run {first.run}"]))
-    yield f"{name}: {first.folder}" if first.game else first.folder
-    yield from dict.fromkeys(map(_shapes, sound))
+    yield printable(f"{name}: {first.folder}" if first.game else first.folder)
+    yield from map(printable, dict.fromkeys(map(_shapes, sound)))
     clipped = {bool(summary.rewards_clipped) for summary in sound}
     label = "clipped return" if clipped == {True} else "return"
     header = ["suffix", "steps", "episodes", "complete", "terminals", "reward sum"]

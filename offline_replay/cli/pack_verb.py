@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offline_replay.cli.columns import aligned, counted
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset_flags(parser)
     add = parser.add_argument
+    copying = "make a standalone copy in DIR/GAME/RUN, which needs neither source nor cache"
+    add("--out_dir", metavar="DIR", help=copying)
     add("--skip_bad", action="store_true", help="leave out damaged checkpoints, with a warning")
     add("--workers", type=int, help="checkpoints at a time (default: one a core)")
     add("--scheduler", metavar="ADDRESS", help="pack on the workers of this Dask scheduler")
@@ -24,18 +27,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from offline_replay.inspection.prepacking import pack_checkpoint, sound_ones
+    from offline_replay.inspection.standalone_copy import checked_destination, copy_checkpoint
     from offline_replay.system.cluster import refuse_both, run_anywhere
     from offline_replay.system.resources import cache_folder
 
     refuse_both(args.workers, args.scheduler)
     found = chosen_checkpoints(args, args.skip_bad)
-    pack = functools.partial(pack_checkpoint, skip_bad=args.skip_bad)
-    results = run_anywhere(pack, found, "Packing", args.workers, args.scheduler, cache_folder())
-    _print_sizes(sound_ones(found, results))
+    pack, folder = functools.partial(pack_checkpoint, skip_bad=args.skip_bad), cache_folder()
+    if args.out_dir is not None:
+        folder = checked_destination(args.out_dir, args.path, found)
+        pack = functools.partial(pack, pack=functools.partial(copy_checkpoint, folder))
+    results = run_anywhere(pack, found, "Packing", args.workers, args.scheduler, folder)
+    _print_sizes(sound_ones(found, results), folder)
 
 
-def _print_sizes(results: Sequence[Packed]) -> None:
-    from offline_replay.system.resources import cache_folder, format_bytes
+def _print_sizes(results: Sequence[Packed], folder: Path) -> None:
+    from offline_replay.system.resources import format_bytes
 
     def sizes(some: Sequence[Packed]) -> list[str]:
         totals = (
@@ -52,6 +59,6 @@ def _print_sizes(results: Sequence[Packed]) -> None:
     print(aligned([*rows, ["total", "", *sizes(results)]], left={0}))
     new = sum(packed.is_new for packed in results)
     print(
-        f"Packed {counted(new, 'checkpoint')} into {cache_folder()}; "
+        f"Packed {counted(new, 'checkpoint')} into {folder}; "
         f"{len(results) - new:,} already there."
     )

@@ -5,6 +5,7 @@ import argparse
 from offline_replay.cli.calling import call_with
 from offline_replay.cli.columns import counted
 from offline_replay.cli.dataset_flags import add_dataset_flags, require_outside_data
+from offline_replay.errors import require_number, require_positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,9 @@ def run(args: argparse.Namespace) -> None:
     from offline_replay.system.video import check_video_path
 
     output = check_video_path(args.output)
+    require_number("fps", args.fps, 0.01, 1000)  # before a dataset is opened, which may take long
+    if args.max_steps is not None:
+        require_positive(max_steps=args.max_steps)
     dataset = call_with(open_dataset, args)
     require_outside_data(output, (checkpoint.files for checkpoint in dataset.checkpoints))
     number = choose_episode(dataset, args.episode, args.best)

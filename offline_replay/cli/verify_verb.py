@@ -4,6 +4,7 @@ import argparse
 
 from offline_replay.cli.columns import counted
 from offline_replay.cli.dataset_flags import add_dataset_flags, chosen_checkpoints
+from offline_replay.system.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     verdicts = run_anywhere(verify_checkpoint, found, "Verifying", args.workers, args.scheduler)
     problems = all_problems(verdicts)
     for problem in problems:
-        print(problem)
+        print(printable(str(problem)))
     checkpoints = counted(len(verdicts), "checkpoint")
     if problems:
         files = counted(len({problem.path for problem in problems}), "file")

@@ -9,6 +9,7 @@ import numpy as np
 
 from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.dataset.identity import checksum_of_file, identity_of
+from offline_replay.dataset.narrowing import narrowed
 from offline_replay.dataset.ring import Ring, find_ring
 from offline_replay.dataset.stored_episodes import mapped_episodes
 from offline_replay.dataset.timeline import Timeline
@@ -18,6 +19,7 @@ from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.layouts.registry import read_array
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
+from offline_replay.formats.standalone_header import read_description
 from offline_replay.storage.frames import Frames, open_frames
 from offline_replay.storage.standalone_file import StandaloneFile
 from offline_replay.storage.standalone_frames import DecodedFrames, StandaloneFrames
@@ -51,7 +53,8 @@ class Checkpoint:
         """A digest of the frames and the columns, which every copy of this checkpoint shares."""
         if self.known_identity:
             return self.known_identity
-        return content_identity(self, checksum_of_file(self.frames.source) if self.frames else None)
+        checksum = checksum_of_file(self.frames.source) if self.frames else None
+        return identity_of(self.schema, self.columns, self.ring.filled, checksum)
 
     def stored_column(self, name: str) -> Array:
         """A small column as it was written: in its own dtype, with the rows that are not data."""
@@ -109,9 +112,7 @@ def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoi
     if files.layout.is_standalone:
         return mapped_checkpoint(files, StandaloneFile(files.expected("action")), storage)
     content = read_content(files)
-    header = content.observations
-    frames = open_frames(files.columns["observation"], header, storage) if header else None
-    checkpoint = build_checkpoint(content, frames)
+    checkpoint = build_checkpoint(content, _frames_of(content, storage))
     filled = checkpoint.ring.filled
     for column in content.columns.values():
         column[filled:] = 0
@@ -121,17 +122,14 @@ def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoi
 
 def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
     notes: list[str] = []
-    ring = find_ring(content, notes)
+    ring = find_ring(content, frames, notes)
     timeline = Timeline(content, ring, frames, notes)
-    schema = {name: (column.shape[1:], column.dtype) for name, column in content.columns.items()}
-    if frames:
-        schema = {"observation": (frames.header.shape[1:], frames.header.dtype), **schema}
     return Checkpoint(
         files=content.files,
         ring=ring,
         padding=timeline.padding,
         episodes=timeline.episodes,
-        schema=schema,
+        schema=_schema(content, frames),
         columns=dict(content.columns),
         frames=frames,
         metadata=content.metadata or Metadata(),
@@ -160,18 +158,22 @@ def mapped_checkpoint(files: CheckpointFiles, whole: StandaloneFile, storage: st
     )
 
 
-def content_identity(checkpoint: Checkpoint, frames_checksum: int | None) -> str:
-    filled = checkpoint.ring.filled
-    written = {name: narrowed(column[:filled]) for name, column in checkpoint.columns.items()}
-    return identity_of(checkpoint.schema, written, frames_checksum)
+def source_identity(files: CheckpointFiles) -> str:
+    """`Checkpoint.identity` without finding the episodes, which may need the frames packed."""
+    if files.layout.is_standalone:
+        return read_description(files.expected("action")).identity
+    content = read_content(files)
+    frames = _frames_of(content, "memory")
+    checksum = checksum_of_file(frames.source) if frames else None
+    filled = find_ring(content, frames, []).filled
+    return identity_of(_schema(content, frames), content.columns, filled, checksum)
 
 
-def narrowed(column: Array) -> Array:
-    """Atari's actions and rewards fit a byte each, which is a quarter of the memory."""
-    if column.dtype.itemsize == 1:
-        return column
-    with np.errstate(invalid="ignore"):
-        narrow = column.astype(np.int8)
-    as_bits = f"u{column.dtype.itemsize}" if column.dtype.itemsize <= 8 else "u1"  # keeps -0.0
-    restored = narrow.astype(column.dtype)
-    return narrow if np.array_equal(restored.view(as_bits), column.view(as_bits)) else column
+def _frames_of(content: Content, storage: str) -> Frames | None:
+    header = content.observations
+    return open_frames(content.files.columns["observation"], header, storage) if header else None
+
+
+def _schema(content: Content, frames: Frames | None) -> Schema:
+    first = {"observation": (frames.header.shape[1:], frames.header.dtype)} if frames else {}
+    return first | {name: (c.shape[1:], c.dtype) for name, c in content.columns.items()}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
+from offline_replay.dataset.narrowing import narrowed
 from offline_replay.formats.layouts.registry import open_rows
 from offline_replay.formats.location import Location
 from offline_replay.formats.npy import NpyReader
@@ -27,15 +28,17 @@ _SAMPLE_BYTES = 4 << 20
 def identity_of(
     schema: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]],
     columns: Mapping[str, Array],
+    filled: int,
     frames_checksum: int | None,
 ) -> str:
-    """`columns` holds the written rows, narrowed."""
+    """Only the `filled` rows of `columns` count, and they may be narrowed or not."""
     digest = hashlib.sha256(f"{frames_checksum}".encode())
     for name, (shape, dtype) in sorted(schema.items()):
         digest.update(ascii((name, shape, dtype.str)).encode())
         if name in columns:
-            digest.update(ascii((len(columns[name]), columns[name].dtype.str)).encode())
-            digest.update(_as_bytes(columns[name]))
+            written = narrowed(columns[name][:filled])
+            digest.update(ascii((len(written), written.dtype.str)).encode())
+            digest.update(_as_bytes(written))
     return digest.hexdigest()[:32]
 
 

@@ -9,8 +9,13 @@ import numpy as np
 from offline_replay.errors import DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_add_count
 from offline_replay.formats.layouts.registry import read_array
+from offline_replay.storage.frames import Frames
 from offline_replay.system.arrays import Array
 
+USUAL_PADDING = 3  # Atari's stack of four
+NEAR_BYTES = 64 << 20  # frames this close to a file's start are cheap to look at
+_PUBLIC_LAST_SUFFIX = 50
+_CHANCE = 1e-6  # of zero rows following every other terminal, were they not padding
 _CONVINCING_ROWS = 64  # this many equal actions in a row are no coincidence
 
 
@@ -45,7 +50,7 @@ class Ring:
         return np.roll(column, -self.oldest, axis=0) if self.oldest else column[: self.filled]
 
 
-def find_ring(content: Content, notes: list[str]) -> Ring:
+def find_ring(content: Content, frames: Frames | None, notes: list[str]) -> Ring:
     rows, add_count = content.rows, content.add_count
     if not content.files.layout.is_ring:
         return Ring(rows, rows, fresh=True, is_circular=False)
@@ -54,7 +59,8 @@ def find_ring(content: Content, notes: list[str]) -> Ring:
             "there is no add_count, so the rows are assumed to be in time order, as in the public "
             "dataset, and the last row, which there is the oldest or uninitialised, is left out"
         )
-        filled = rows - _stale_rows(content, notes)
+        cursor = _cursor_at_unpadded_terminal(content, frames, notes)
+        filled = cursor or rows - _stale_rows(content, notes)
         return Ring(rows, min(filled, rows - 1), fresh=content.files.suffix == 0)
     return Ring(rows, add_count, fresh=add_count <= rows and not _was_reset(content, add_count))
 
@@ -68,19 +74,57 @@ def _was_reset(content: Content, add_count: int) -> bool:
     return False
 
 
+def _cursor_at_unpadded_terminal(
+    content: Content, frames: Frames | None, notes: list[str]
+) -> int | None:
+    """A run's last dump ends on a terminal, the only one that no padding follows."""
+    files, last = content.files, content.rows - 1  # the last slot belongs elsewhere
+    ends = np.flatnonzero(content.columns.get("terminal", np.zeros(0)).reshape(-1)[: last - 1])
+    if len(ends) < 2:
+        return None
+    after = np.minimum(ends[:, None] + 1 + np.arange(USUAL_PADDING), last - 1)
+    padded = content.are_zero(after.reshape(-1)).reshape(after.shape).all(axis=1)
+    # Stale rows may have no action or reward by chance. Where it pays, their frames are looked at.
+    if frames and files.is_last and padded.all():
+        is_cheap = frames.header.nbytes <= NEAR_BYTES
+        if is_cheap or files.suffix == _PUBLIC_LAST_SUFFIX:
+            padded = frames.blanks(after.reshape(-1)).reshape(after.shape).all(axis=1)
+    if np.count_nonzero(~padded) != 1 or not _is_padding(content, frames, after[padded]):
+        return None
+    notes.append(
+        f"suffix {files.suffix} has one terminal that no padding follows, so the rows after it "
+        "are taken as stale"
+    )
+    return int(ends[~padded][0]) + 1
+
+
+def _is_padding(content: Content, frames: Frames | None, slots: Array) -> bool:
+    """Each row of `slots` is a run of zero rows, as data with no padding may have too."""
+    if frames and not frames.blanks(slots[0]).all():
+        return False
+    if frames and len(frames.header.shape) > 2:  # a small state may well be zero; a picture is not
+        return True
+    zero = content.are_zero(np.arange(content.rows))
+    share = np.lib.stride_tricks.sliding_window_view(zero, USUAL_PADDING).all(axis=1).mean()
+    return bool(share ** len(slots) < _CHANCE)
+
+
 def _stale_rows(content: Content, notes: list[str]) -> int:
     """How many rows at the end only repeat the previous suffix, as in a run's last dump."""
     previous, actions = content.files.previous, content.columns["action"]
     if previous is None or "action" not in previous.columns:
         return 0
-    try:
-        before = read_array(previous.columns["action"])
-    except DatasetError:
-        return 0
-    if before.shape != actions.shape:
-        return 0
-    # The last slot is written between the two dumps, so it tells nothing.
-    changed = np.flatnonzero((before != actions).reshape(len(actions), -1).any(axis=1)[:-1])
+    differs = np.zeros(content.rows, bool)
+    # Terminals too, or last steps whose actions are the same by chance would be lost.
+    for name in {"action", "terminal"} & content.columns.keys() & previous.columns.keys():
+        try:
+            before = read_array(previous.columns[name])
+        except DatasetError:
+            return 0
+        if before.shape != content.columns[name].shape:
+            return 0
+        differs |= (before != content.columns[name]).reshape(content.rows, -1).any(axis=1)
+    changed = np.flatnonzero(differs[:-1])  # the last slot is written between the two dumps
     tail = actions[changed[-1] + 1 : -1] if len(changed) else actions[:0]
     if np.count_nonzero(np.diff(tail, axis=0)) < _CONVINCING_ROWS:
         return 0

@@ -16,8 +16,8 @@ import numpy as np
 import zstandard
 from zlib_ng import zlib_ng
 
-from offline_replay.dataset.checkpoint import build_checkpoint, content_identity, narrowed
-from offline_replay.dataset.identity import checksum_of_file
+from offline_replay.dataset.checkpoint import build_checkpoint
+from offline_replay.dataset.narrowing import narrowed
 from offline_replay.dataset.stored_episodes import episodes_as_bytes
 from offline_replay.errors import DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_content
@@ -88,7 +88,6 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
         frames = _spooled_frames(content, spool, path, on_progress)
         checkpoint = build_checkpoint(content, frames)
         ring, mapped = checkpoint.ring, {}
-        identity = content_identity(checkpoint, checksum_of_file(frames.source) if frames else None)
         parts["episodes"] = io.BytesIO(episodes_as_bytes(checkpoint.episodes))
         for name, column in content.columns.items():
             unwritten = zstandard.compress(column[ring.filled :].tobytes(), 9)
@@ -100,7 +99,7 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
         if frames:
             parts["frames"] = spool
         description = Description(
-            identity=identity,
+            identity=checkpoint.identity,
             game=files.game,
             run=files.run if files.run == path.parent.name else None,  # not a temporary folder's
             rows=ring.rows,

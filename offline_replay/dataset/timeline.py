@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from offline_replay.dataset.episode_table import EpisodeTable, sum_rewards
-from offline_replay.dataset.ring import Ring
+from offline_replay.dataset.ring import NEAR_BYTES, USUAL_PADDING, Ring
 from offline_replay.errors import COPY_AGAIN, DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_add_count, reward_fault
 from offline_replay.formats.layouts.registry import read_array
@@ -15,9 +15,7 @@ from offline_replay.storage.frames import Frames, PackedFrames
 from offline_replay.system.arrays import Array
 from offline_replay.system.resources import require_memory
 
-_USUAL_PADDING = 3  # Atari's stack of four
 _LONGEST_GUESSED_PADDING = 15
-_NEAR_BYTES = 64 << 20  # frames this close to a file's start are cheap to look at
 _BYTES_AN_EPISODE = 200  # at the peak of building the table
 
 
@@ -38,14 +36,14 @@ class Timeline:
         needed = np.count_nonzero(terminal[:filled]) * _BYTES_AN_EPISODE
         require_memory(int(needed), self._content.files.columns["terminal"], COPY_AGAIN)
         terminals = np.sort(ring.time(np.flatnonzero(terminal[:filled] != 0)))
-        cut_ends = self._times(self._metadata.cut_ends)
+        cut_ends = self._times(self._content.cut_ends)
         marked = self._times([*(self._content.episode_ends or ()), *self._metadata.timeouts])
         ends = np.unique(np.concatenate([terminals, marked, cut_ends]))
         self.padding = self._find_padding(ends)
         lead = self._leading_padding(int(ends[0]) if len(ends) else filled)
         starts = np.concatenate([[lead], ends + 1 + self.padding])
         lasts = np.append(ends, filled - 1)
-        has_start = ~np.isin(starts, self._times(self._metadata.cut_starts))
+        has_start = ~np.isin(starts, self._times(self._content.cut_starts))
         has_start[0] &= lead > 0 or (ring.fresh and self.padding == 0)
         has_end = np.append(~np.isin(ends, cut_ends), False)
         terminated = np.isin(lasts, terminals)
@@ -69,7 +67,7 @@ class Timeline:
         is_padding = np.zeros(ring.filled + 2, np.int8)
         is_padding[times[self._are_zero(times)] + 1] = 1
         run_starts, run_stops = np.flatnonzero(np.diff(is_padding)).reshape(-1, 2).T
-        self.padding = (self._content.stack_size or _USUAL_PADDING + 1) - 1
+        self.padding = (self._content.stack_size or USUAL_PADDING + 1) - 1
         at_an_edge = (run_starts == 0) | (run_stops == ring.filled)
         kept = (at_an_edge | (run_stops - run_starts >= self.padding)) & (self.padding > 0)
         starts, lasts = np.append(0, run_stops[kept]), np.append(run_starts[kept], ring.filled) - 1
@@ -91,6 +89,8 @@ class Timeline:
 
     def _find_padding(self, ends: Array) -> int:
         content = self._content
+        if content.files.layout.padding is not None:
+            return content.files.layout.padding
         if not content.files.layout.is_ring and content.metadata:
             return 0
         if content.stack_size is None:
@@ -113,17 +113,17 @@ class Timeline:
     def _guess_padding(self, ends: Array) -> int:
         filled = self._ring.filled
         followed = ends[ends + 1 < filled]
-        longest = _LONGEST_GUESSED_PADDING if self._frames else _USUAL_PADDING
+        longest = _LONGEST_GUESSED_PADDING if self._frames else USUAL_PADDING
         most = self._zero_rows_after(followed, longest)
         if self._frames is None:
             return most
         if len(followed):
             first = int(followed[0]) + 1
             blanks = self._blank_run(first, min(first + most, filled))
-            return blanks if first + blanks < filled else max(blanks, _USUAL_PADDING)
+            return blanks if first + blanks < filled else max(blanks, USUAL_PADDING)
         # One episode at most: only its own start can show any padding.
         blanks = self._blank_run(0, min(most, filled - 1))
-        return blanks if self._ring.fresh else _USUAL_PADDING
+        return blanks if self._ring.fresh else USUAL_PADDING
 
     def _zero_rows_after(self, ends: Array, most: int) -> int:
         """How many rows after every one of `ends` have no action, reward or terminal."""
@@ -142,7 +142,7 @@ class Timeline:
             return count
         if self._frames is None:
             return count if self._ring.fresh and count == min(self.padding, first_end) else 0
-        near = _NEAR_BYTES // self._frames.header.row_bytes
+        near = NEAR_BYTES // self._frames.header.row_bytes
         if self._ring.oldest > near and not self._frames.knows_blanks():
             # The public files keep their oldest row in the last slot, 7 GB into the gzip.
             after = self._blank_run(1, count) if self._ring.slot(1) == 0 else 0
@@ -173,11 +173,7 @@ class Timeline:
         return int(np.append(blank, False).argmin())
 
     def _are_zero(self, times: Array) -> Array:
-        slots, zero = self._ring.slot(times), np.ones(len(times), bool)
-        for name in {"action", "reward", "terminal"} & self._content.columns.keys():
-            values = self._content.columns[name][slots]
-            zero &= ~values.any(axis=tuple(range(1, values.ndim)))
-        return zero
+        return self._content.are_zero(self._ring.slot(times))
 
     def _times(self, slots: Iterable[int]) -> Array:
         array = np.fromiter(slots, np.int64)

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from offline_replay.dataset.checkpoint import (
     Checkpoint,
     build_checkpoint,
-    content_identity,
     mapped_checkpoint,
 )
-from offline_replay.dataset.identity import checksum_of_array
+from offline_replay.dataset.identity import checksum_of_array, identity_of
 from offline_replay.formats.checkpoint_content import read_content
 from offline_replay.formats.discovery import dopamine_files
 from offline_replay.formats.layouts.layout import CORE_COLUMNS, CheckpointFiles
@@ -32,7 +31,8 @@ def read_whole_checkpoint(folder: Location, suffix: int | str, extras: Sequence[
     read = _read_standalone(files, names) if files.layout.is_standalone else _read_logs(files)
     checkpoint, arrays, episode_ends = read
     # Taken now, because the caller may write into the arrays.
-    identity = content_identity(checkpoint, checksum_of_array(arrays["observation"]))
+    checksum = checksum_of_array(arrays["observation"])
+    identity = identity_of(checkpoint.schema, checkpoint.columns, checkpoint.ring.filled, checksum)
     checkpoint = dataclasses.replace(checkpoint, known_identity=identity)
     return checkpoint, {name: arrays[name] for name in names}, episode_ends
 

@@ -34,6 +34,16 @@ class Content:
     stack_size: int | None  # the writer's
     episode_ends: set[int] | None
     metadata: Metadata | None
+    cut_starts: tuple[int, ...] = ()  # as in Metadata, whatever they come from
+    cut_ends: tuple[int, ...] = ()
+
+    def are_zero(self, slots: Array) -> Array:
+        """Which of these rows have no action, reward or terminal, as padding has none."""
+        zero = np.ones(len(slots), bool)
+        for name in {"action", "reward", "terminal"} & self.columns.keys():
+            values = self.columns[name][slots]
+            zero &= ~values.any(axis=tuple(range(1, values.ndim)))
+        return zero
 
 
 def read_content(files: CheckpointFiles, faults: list[DatasetError] | None = None) -> Content:
@@ -70,7 +80,12 @@ def read_content(files: CheckpointFiles, faults: list[DatasetError] | None = Non
     stack_size = attempt(_writer_stack_size, files, add_count, rows)
     ends = attempt(_episode_ends, files, rows)
     metadata = attempt(read_metadata, files)
-    return Content(files, rows, columns, observations, add_count, stack_size, ends, metadata)
+    content = Content(files, rows, columns, observations, add_count, stack_size, ends, metadata)
+    if metadata:
+        return dataclasses.replace(content, cut_starts=metadata.cut_starts, cut_ends=metadata.cut_ends)
+    if "episode_end" in files.records and "terminal" in columns:
+        return attempt(_with_flagged_ends, content) or content
+    return content
 
 
 def read_add_count(files: CheckpointFiles) -> int | None:
@@ -117,6 +132,20 @@ def _episode_ends(files: CheckpointFiles, rows: int) -> set[int] | None:
     if rows and ends and not 0 <= min(ends) <= max(ends) < rows:
         raise DatasetError(location, f"it names rows outside the checkpoint's {rows:,}", COPY_AGAIN)
     return ends
+
+
+def _with_flagged_ends(content: Content) -> Content:
+    """RL Unplugged has no time-outs, so an end that is no terminal is a cut."""
+    location, terminal = content.files.records["episode_end"], content.columns["terminal"]
+    ends = read_array(location)
+    if ends.shape != terminal.shape:
+        cause = f"it has shape {ends.shape}, and the terminals have {terminal.shape}"
+        raise DatasetError(location, cause, ONE_SOURCE)
+    # slimCQL's script saves each of the two under the other's name, so neither name is trusted.
+    cut_ends = np.flatnonzero((ends != 0) ^ (terminal != 0))
+    terminal[ends == 0] = 0
+    cut_starts = (0,) if content.files.suffix else ()  # the rest of the last suffix's episode
+    return dataclasses.replace(content, cut_starts=cut_starts, cut_ends=tuple(cut_ends.tolist()))
 
 
 def _writer_stack_size(files: CheckpointFiles, add_count: int | None, rows: int) -> int | None:

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from offline_replay.errors import COPY_AGAIN, DatasetError, MissingFileError, UsageError, warn
 from offline_replay.formats.byte_stream import read_whole
 from offline_replay.formats.file_choice import Names, choose
 from offline_replay.formats.games import find_game, name_key
+from offline_replay.formats.importable import import_advice
 from offline_replay.formats.layouts import dopamine
 from offline_replay.formats.layouts.layout import CheckpointFiles, missing_file
 from offline_replay.formats.layouts.registry import group_files, suffix_of
@@ -20,6 +21,7 @@ from offline_replay.system.resources import require_memory
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
+_Entries = Mapping[str, bool]  # a folder's names, each with whether it is a folder
 
 _LOG_FOLDERS = ("replay_logs", "checkpoints")
 _ENDS = "episode_end_indices"
@@ -35,7 +37,9 @@ def find_checkpoints(
 ) -> list[CheckpointFiles]:
     """Each path is one checkpoint's file, a run, its replay_logs, a game, or a root of games."""
     found: dict[tuple[str, int], CheckpointFiles] = {}
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for path in paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]:
+        if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+            raise UsageError(f"A dataset is named by a path or a list of paths, not {paths!r:.80}.")
         for files in _under(_in_any_case(Location.parse(path))):
             found.setdefault((files.folder.identity(), files.suffix), files)
     if not found:
@@ -120,14 +124,21 @@ def dopamine_files(folder: Location, suffix: str, columns: list[str]) -> Checkpo
 
 
 def _under(start: Location) -> list[CheckpointFiles]:
-    suffix = suffix_of(start.name)
-    if suffix is not None and not (start.is_local and os.path.isdir(start.path)):
-        siblings = checkpoints_in(start.parent, start.parent.list())
-        found = [files for files in siblings if files.suffix == suffix]
+    walk = _Walk()
+    is_folder = start.is_local and os.path.isdir(start.path)
+    if not is_folder and (advice := import_advice(start.parent, [start.name])):
+        raise advice
+    if not is_folder and (suffix := suffix_of(start.name)) is not None:
+        found = [f for f in checkpoints_in(start.parent, start.parent.list()) if f.suffix == suffix]
+    elif not is_folder and suffix_of(f"{start.parent.name}/{start.name}") is not None:
+        found = _of_suffix_folder(start.parent)
     else:
-        found = list(_walk(start, _MAX_DEPTH, set()))
+        entries = start.list()
+        found = list(walk.through(start, entries, _MAX_DEPTH))
+        if not found and any(suffix_of(f"{start.name}/{name}") is not None for name in entries):
+            found = _of_suffix_folder(start)
     if not found:
-        raise MissingFileError(
+        raise walk.advice or MissingFileError(
             start,
             "it holds no checkpoints",
             "Name a folder with files such as $store$_action_ckpt.0.gz, or one above it",
@@ -135,20 +146,43 @@ def _under(start: Location) -> list[CheckpointFiles]:
     return found
 
 
-def _walk(folder: Location, depth: int, seen: set[str]) -> Iterator[CheckpointFiles]:
-    if folder.identity() in seen:
-        return
-    seen.add(folder.identity())
-    entries = folder.list()
-    if here := checkpoints_in(folder, (name for name, is_dir in entries.items() if not is_dir)):
-        yield from here
-    elif folder.name == "replay_logs" and depth < _MAX_DEPTH - 1:
-        warn(f"{folder} holds no checkpoints. Going on without it.")
-    elif depth:
-        below = [n for n, is_dir in entries.items() if is_dir and not _is_system_folder(n)]
-        # A run's own checkpoints repeat what it logged.
-        for name in ["replay_logs"] if "replay_logs" in below else sorted(below, key=_naturally):
-            yield from _walk(folder / name, depth - 1, seen)
+def _of_suffix_folder(folder: Location) -> list[CheckpointFiles]:
+    """The suffix before it is found too, because it shows stale rows."""
+    run, suffix = folder.parent, int(folder.name)
+    names = [n for n in run.list() if n in (folder.name, str(suffix - 1))]
+    found = _in_suffix_folders(run, {name: (run / name).list() for name in names})
+    return [files for files in found if files.suffix == suffix]
+
+
+def _in_suffix_folders(run: Location, listings: Mapping[str, _Entries]) -> list[CheckpointFiles]:
+    paths = (f"{name}/{file}" for name in listings if name.isdigit() for file in listings[name])
+    return checkpoints_in(run, (path for path in paths if suffix_of(path) is not None))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self.advice: DatasetError | None = None  # on other data that was passed
+
+    def through(self, folder: Location, entries: _Entries, depth: int) -> Iterator[CheckpointFiles]:
+        if folder.identity() in self._seen:
+            return
+        self._seen.add(folder.identity())
+        names = [name for name, is_folder in entries.items() if not is_folder]
+        if here := checkpoints_in(folder, names):
+            yield from here
+            return
+        self.advice = self.advice or import_advice(folder, names)
+        if folder.name == "replay_logs" and depth < _MAX_DEPTH - 1:
+            warn(f"{folder} holds no checkpoints. Going on without it.")
+        elif depth:
+            below = [n for n, is_folder in entries.items() if is_folder and not _is_system_folder(n)]
+            # A run's own checkpoints repeat what it logged.
+            below = ["replay_logs"] if "replay_logs" in below else sorted(below, key=_naturally)
+            listings = {name: (folder / name).list() for name in below}
+            yield from _in_suffix_folders(folder, listings)
+            for name, listing in listings.items():
+                yield from self.through(folder / name, listing, depth - 1)
 
 
 def _is_system_folder(name: str) -> bool:

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from offline_replay.dataset.episode import Episode
 from offline_replay.dataset.selection import Selection
-from offline_replay.errors import DatasetError, UsageError, require_positive
+from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.games import action_names
 from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
@@ -38,8 +38,6 @@ def choose_episode(dataset: Selection, number: int | None = None, best: bool = F
 
 def write_episode(episode: Episode, path: Path, fps: float, max_steps: int | None = None) -> int:
     """Returns the number of pictures written."""
-    if max_steps is not None:
-        require_positive(max_steps=max_steps)
     steps = min(len(episode), max_steps or len(episode))
     with video_writer(path, fps) as add, progress_bar("Drawing", steps, "step") as bar:
         for picture in captioned_pictures(episode, steps):

@@ -1,20 +1,22 @@
 """Checks and packs checkpoints ahead of their first use."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from offline_replay.dataset.checkpoint import build_checkpoint
+from offline_replay.dataset.checkpoint import build_checkpoint, mapped_checkpoint
 from offline_replay.dataset.opening import (
     Outline,
     every_checkpoint_is_bad,
     warn_about,
     warn_of_skipping,
 )
+from offline_replay.dataset.standalone import WriteError
 from offline_replay.errors import CacheError, DatasetError
 from offline_replay.formats.checkpoint_content import read_content
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.storage import cache
 from offline_replay.storage.frames import PackedFrames
+from offline_replay.storage.standalone_file import StandaloneFile
 from offline_replay.system.all_cores import OnProgress
 
 
@@ -28,13 +30,20 @@ class Packed:
 
 
 def pack_checkpoint(
-    files: CheckpointFiles, on_progress: OnProgress = lambda _: None, *, skip_bad: bool = False
+    files: CheckpointFiles,
+    on_progress: OnProgress = lambda _: None,
+    *,
+    skip_bad: bool = False,
+    pack: Callable[[CheckpointFiles, OnProgress], Packed] | None = None,
 ) -> Packed | DatasetError:
-    """With `skip_bad`, a fault of the data is returned. Arguments and result pickle."""
+    """Into the cache, or with `pack`. With `skip_bad`, a fault of the data is returned.
+
+    Arguments and result pickle.
+    """
     try:
-        return _pack(files, on_progress)
+        return (pack or _into_cache)(files, on_progress)
     except DatasetError as error:
-        if not skip_bad or isinstance(error, CacheError):
+        if not skip_bad or isinstance(error, CacheError | WriteError):
             raise
         return error
 
@@ -53,7 +62,12 @@ def sound_ones(
     return sound
 
 
-def _pack(files: CheckpointFiles, on_progress: OnProgress) -> Packed:
+def _into_cache(files: CheckpointFiles, on_progress: OnProgress) -> Packed:
+    if files.layout.is_standalone:  # it needs no cache
+        whole = StandaloneFile(files.expected("action"))
+        whole.check()
+        outline, size = Outline.of(mapped_checkpoint(files, whole, "packed")), len(whole.content)
+        return Packed(outline, whole.frames().description.header.nbytes, size, size, is_new=False)
     content = read_content(files)
     if content.observations is None:
         raise files.missing("observation")

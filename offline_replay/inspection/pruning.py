@@ -5,14 +5,12 @@ import dataclasses
 import os
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from offline_replay.errors import CacheError, DatasetError, MissingFileError, UsageError
+from offline_replay.errors import CacheError, DatasetError, MissingFileError, require_number, warn
 from offline_replay.formats.location import Location
 from offline_replay.storage import cache
+from offline_replay.storage.cache_lock import LOCK, Lock, trying_lock
 from offline_replay.storage.packed_file import READABLE_VERSIONS, VERSION, PackedFile
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import cache_folder
@@ -37,7 +35,7 @@ def list_cache() -> list[Entry]:
     entries = []
     for path in _our_files():
         with contextlib.suppress(FileNotFoundError):  # finished or pruned meanwhile
-            if path.suffix != cache.LOCK:
+            if path.suffix != LOCK:
                 entries.append(_describe(path, check_blocks=False))
     return sorted(entries, key=lambda entry: (entry.source or "", entry.path))
 
@@ -46,10 +44,9 @@ def prune_cache(
     older_than: float | None = None, everything: bool = False, dry_run: bool = False
 ) -> list[Entry]:
     """Deletes what is useless, and also what was packed over `older_than` days ago."""
-    if older_than is not None and not older_than >= 0:
-        raise UsageError(f"older_than must be a number of days, not {older_than!r}.")
-    newest = -float("inf") if older_than is None else time.time() - older_than * _DAY
-    deleted, paths = [], [path for path in _our_files() if path.suffix != cache.LOCK]
+    days = float("inf") if older_than is None else require_number("older_than", older_than)
+    newest = time.time() - days * _DAY
+    deleted, paths = [], [path for path in _our_files() if path.suffix != LOCK]
     with progress_bar("Checking the cache", len(paths), "file") as bar:
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
@@ -59,9 +56,9 @@ def prune_cache(
                     deleted.append(entry)
             bar.update()
     for path in [] if dry_run else _our_files():
-        if path.suffix == cache.LOCK:
-            with _holding_lock(path) as held, contextlib.suppress(OSError):
-                if held:
+        if path.suffix == LOCK:
+            with trying_lock(path) as lock, contextlib.suppress(OSError):
+                if lock is Lock.HELD:
                     path.unlink()
     return deleted
 
@@ -83,8 +80,9 @@ def _describe(path: Path, check_blocks: bool) -> Entry:
     status = path.stat()
     source, version = None, int(_stem(path).rpartition("v")[2])
     if path.suffix == cache.PARTIAL:
-        with _holding_lock(path) as held:
-            state = "leftover" if held else "being packed"
+        with trying_lock(path) as lock:
+            is_abandoned = lock is Lock.FOREIGN and status.st_mtime < time.time() - _DAY
+            state = "leftover" if lock is Lock.HELD or is_abandoned else "being packed"
     elif version not in READABLE_VERSIONS or _is_superseded(path, version):
         state = "out of date" if version < VERSION else "newer format"
     else:
@@ -117,27 +115,16 @@ def _compare_with_source(packed: PackedFile) -> str:
 
 
 def _delete(entry: Entry) -> bool:
-    with _holding_lock(entry.path) as held:
+    with trying_lock(entry.path) as lock:
         # It may have been packed anew since it was judged.
-        if not held or entry.path.stat().st_mtime != entry.modified:
+        if lock is Lock.BUSY or entry.path.stat().st_mtime != entry.modified:
             return False
-        entry.path.unlink()
+        try:
+            entry.path.unlink()
+        except PermissionError:
+            warn(f"{entry.path} is kept, because you may not delete it. Ask its owner to prune.")
+            return False
     return True
-
-
-@contextlib.contextmanager
-def _holding_lock(path: Path) -> Iterator[bool]:
-    """Whether the lock that a packer of this file would hold was free."""
-    lock = filelock.FileLock(path.with_name(_stem(path) + cache.LOCK))
-    try:
-        lock.acquire(timeout=0)
-    except (filelock.Timeout, PermissionError):
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        lock.release()
 
 
 def _stem(path: Path) -> str:

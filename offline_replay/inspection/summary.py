@@ -129,11 +129,14 @@ def _action_counts(checkpoint: Checkpoint) -> list[int] | None:
 
 
 def _storage(checkpoint: Checkpoint) -> dict[str, Any]:
-    files, frames = checkpoint.files, checkpoint.frames
-    sizes = [location.size() for location in (files.columns | files.records).values()]
-    facts: dict[str, Any] = {"file_bytes": None if None in sizes else sum(filter(None, sizes))}
+    frames = checkpoint.frames
+    facts: dict[str, Any] = {"file_bytes": checkpoint.files.stored_bytes()}
     if frames is None:
         return facts
+    facts["frame_bytes"] = frames.header.nbytes
+    if checkpoint.standalone is not None:
+        size = len(checkpoint.standalone.frames().content)
+        return facts | {"cache": "standalone", "packed_bytes": size}
     try:
         state, packed = cache.look_up(frames.source)
     except CacheError as error:  # a cache that cannot be read is no fault of the data
@@ -142,7 +145,6 @@ def _storage(checkpoint: Checkpoint) -> dict[str, Any]:
     if state is not cache.State.CURRENT:
         _look_for_truncation(frames.source)
     return facts | {
-        "frame_bytes": frames.header.nbytes,
         "cache": state.value,
         "packed_bytes": len(packed.content) if packed else None,
     }

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from offline_replay.errors import UsageError
 from offline_replay.formats.games import action_names
 from offline_replay.inspection.summary import Summary
+from offline_replay.system.text import printable
 
 _MAX_LEGEND = 10
 
@@ -32,16 +34,21 @@ def draw_summaries(summaries: Sequence[Summary]) -> Any:
         _draw_actions(right, group)
         for axes, title in ((left, "return of complete episodes"), (right, "actions")):
             heading = f"{game}: {title}" if game else title.capitalize()
-            axes.set_title(heading, loc="left", parse_math=False)
+            axes.set_title(printable(heading), loc="left", parse_math=False)
             axes.spines[["top", "right"]].set_visible(False)
             axes.set_axisbelow(True)
     return figure
 
 
+def check_plot_path(name: str) -> Path:
+    path = Path(name).expanduser()
+    if "://" in name or path.suffix.lower()[1:] not in FigureCanvasBase.get_supported_filetypes():
+        raise UsageError(f"{name!r} is not the name of a picture. End it in .png, .svg or .pdf.")
+    return path
+
+
 def save_plot(summaries: Sequence[Summary], path: Path) -> None:
     figure = draw_summaries(summaries)
-    if path.suffix.lower()[1:] not in figure.canvas.get_supported_filetypes():
-        raise UsageError(f"{path} is not the name of a picture. End it in .png, .svg or .pdf.")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
@@ -55,7 +62,7 @@ def _draw_returns(axes: Any, group: Sequence[Summary]) -> None:
         means, lows, highs = np.array(
             [(r.mean, r.lower_quartile, r.upper_quartile) for _, r in known]
         ).T
-        label = f"run {known[0][0].run or Path(folder).name}"
+        label = printable(f"run {known[0][0].run or Path(folder).name}")
         # Dotted, and solid over it only between neighbours, so that gaps show as gaps.
         (line,) = axes.plot(suffixes, means, "o:", markersize=4, linewidth=1, label=label)
         axes.vlines(suffixes, lows, highs, line.get_color(), alpha=0.25, linewidth=5)
@@ -73,7 +80,9 @@ def _draw_returns(axes: Any, group: Sequence[Summary]) -> None:
     runs = len(axes.get_legend_handles_labels()[1])
     if 1 < runs <= _MAX_LEGEND:  # below the axes, where it hides no point
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "ncols": min(runs, 5)}
-        axes.legend(**place, frameon=False, fontsize=9, handlelength=1, borderaxespad=0)
+        legend = axes.legend(**place, frameon=False, fontsize=9, handlelength=1, borderaxespad=0)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
 
 
 def _draw_actions(axes: Any, group: Sequence[Summary]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
-from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint
+from offline_replay.dataset.checkpoint import Checkpoint, build_checkpoint, mapped_checkpoint
 from offline_replay.dataset.opening import Outline, warn_about
 from offline_replay.dataset.ring import find_ring
 from offline_replay.errors import CacheError, DatasetError, warn
@@ -24,6 +24,7 @@ from offline_replay.storage import cache
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.packed_file import PackedFile
 from offline_replay.storage.packing import find_blanks
+from offline_replay.storage.standalone_file import StandaloneFile
 from offline_replay.system.all_cores import OnProgress
 from offline_replay.system.arrays import Array
 
@@ -43,6 +44,12 @@ def verify_checkpoint(files: CheckpointFiles, on_progress: OnProgress = lambda _
     """Writes nothing, and holds no frames. Arguments and result pickle."""
     verdict = Verdict(files)
     problems = verdict.problems
+    if files.layout.is_standalone:
+        try:
+            _check_standalone(verdict)
+        except DatasetError as error:
+            problems.append(error)
+        return verdict
     content = read_content(files, problems)
     frames = None
     if source := files.columns.get("observation"):
@@ -117,6 +124,21 @@ def _check_packed_copy(frames: _ScannedFrames) -> None:
         raise CacheError(path, cause, "Delete it; it is packed again on next use")
 
 
+def _check_standalone(verdict: Verdict) -> None:
+    files = verdict.files
+    whole = StandaloneFile(files.expected("action"))
+    whole.check()
+    checkpoint = mapped_checkpoint(files, whole, "packed")
+    metadata = checkpoint.metadata if checkpoint.is_ours else None
+    columns, ring = {name: whole.stored_column(name) for name in whole}, checkpoint.ring
+    content = Content(files, ring.rows, columns, None, ring.add_count, None, None, metadata)
+    verdict.problems += _impossible_values(content, ring.filled, knows_game=True)
+    verdict.outline, verdict.steps = Outline.of(checkpoint), checkpoint.steps
+    frames = whole.frames()
+    frames.content_checksum()  # every block must decode
+    _check_blanks(checkpoint, ring.in_time_order(frames.blanks()), verdict)
+
+
 def _check_rows(content: Content, frames: _ScannedFrames | None, verdict: Verdict) -> None:
     """Makes each check for which enough of the files are sound."""
     files = content.files
@@ -125,9 +147,9 @@ def _check_rows(content: Content, frames: _ScannedFrames | None, verdict: Verdic
     lost = {name for name in names if str(files.expected(name)) in damaged}
     if not content.rows or "add_count" in lost or (content.add_count is None and "action" in lost):
         return
-    filled = find_ring(content, []).filled
+    filled = find_ring(content, frames, []).filled
     verdict.problems += _impossible_values(content, filled, "metadata" not in lost)
-    if lost & {"action", "terminal", "invalid_range", "episode_end_indices", "metadata"}:
+    if lost & {"action", "terminal", "invalid_range", "episode_end_indices", "episode_end", "metadata"}:
         return
     if "reward" in content.columns:  # reported above, and no reason to stop
         np.nan_to_num(content.columns["reward"], copy=False, posinf=0, neginf=0)

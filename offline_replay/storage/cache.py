@@ -7,13 +7,12 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-
-import filelock
 
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.location import Location
+from offline_replay.storage.cache_lock import LOCK, Lock, trying_lock
 from offline_replay.storage.neighbours import earlier_dictionaries
 from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
 from offline_replay.storage.packing import write_packed
@@ -22,7 +21,7 @@ from offline_replay.system.atomic import atomically
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import cache_folder
 
-PACKED, PARTIAL, LOCK = ".packed", ".partial", ".lock"
+PACKED, PARTIAL = ".packed", ".partial"
 
 
 class State(enum.Enum):
@@ -104,18 +103,16 @@ def _pack(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         was_tried = path.with_suffix(LOCK).exists()  # listing a large cache for each file is slow
-        with _alone_with(path, on_progress):
-            for leftover in path.parent.glob(f"{path.stem}.*{PARTIAL}") if was_tried else ():
-                leftover.unlink(missing_ok=True)  # of a packer that was killed
+        with _alone_with(path, on_progress) as lock:
+            if was_tried and lock is Lock.HELD:
+                _delete(path.parent.glob(f"{path.stem}.*{PARTIAL}"))  # of a packer that was killed
             current = open_current(source)  # another process may have packed it meanwhile
             if current and (replacing is None or _is_mended(current, replacing)):
                 return current
             with progress_bar(f"Packing {source.name}", 100, "%", show=not on_progress) as bar:
                 _write(source, path, on_progress or (lambda f: bar.update(int(100 * f) - bar.n)))
             packed = PackedFile(path)
-            for superseded in older:
-                with contextlib.suppress(OSError):
-                    superseded.unlink()
+            _delete(older)
     except OSError as error:
         raise _cache_failure(source, error) from error
     if packed.description.source_stamp != source.stamp():
@@ -132,20 +129,23 @@ def _is_mended(current: PackedFile, damaged: PackedFile) -> bool:
 
 
 @contextlib.contextmanager
-def _alone_with(path: Path, on_progress: OnProgress | None) -> Iterator[None]:
-    lock = filelock.FileLock(path.with_suffix(LOCK))
+def _alone_with(path: Path, on_progress: OnProgress | None) -> Iterator[Lock]:
     with progress_bar("Waiting for another packer", None, "s", show=not on_progress) as bar:
-        while not lock.is_locked:
-            try:
-                lock.acquire(timeout=1)
-            except filelock.Timeout:
-                bar.update()
-                if on_progress:
-                    on_progress(0)  # so that Ctrl-C reaches a waiting thread
-    try:
-        yield
-    finally:
-        lock.release()
+        while True:
+            with trying_lock(path, seconds=1) as lock:
+                if lock is not Lock.BUSY:
+                    bar.close()
+                    yield lock
+                    return
+            bar.update()
+            if on_progress:
+                on_progress(0)  # so that Ctrl-C reaches a waiting thread
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # it may be another user's
+            path.unlink()
 
 
 def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
@@ -156,11 +156,14 @@ def _write(source: Location, path: Path, on_progress: OnProgress) -> None:
 
 
 def _neighbours_dictionaries(source: Location, codec: str, row_bytes: int) -> Iterator[bytes]:
-    # The suffix is the last number in the file's name, or else its folder's name.
-    if name := re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", f"{source.parent.name}/{source.name}"):
+    """The suffix is the last number in the file's name, or else its folder's name."""
+    folder, path = source.parent, source.name
+    if not re.search("[0-9]", path):
+        folder, path = folder.parent, f"{folder.name}/{path}"
+    if name := re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", path):
 
         def open_suffix(suffix: int) -> PackedFile:
-            return PackedFile(packed_path(source.parent.parent / f"{name[1]}{suffix}{name[3]}"))
+            return PackedFile(packed_path(folder / f"{name[1]}{suffix}{name[3]}"))
 
         yield from earlier_dictionaries(open_suffix, int(name[2]), codec, row_bytes)
 

@@ -76,7 +76,7 @@ def test_padding_is_found_wherever_the_dump_falls(
         run.columns[name][390:410] = run.columns[name][790:810] = 0
     run.write(tmp_path)
     if far:
-        monkeypatch.setattr(timeline, "_NEAR_BYTES", 0)
+        monkeypatch.setattr(timeline, "NEAR_BYTES", 0)
     for suffix in range(3):
         dataset, rows = open_dataset(tmp_path, suffixes=suffix), run.expected(suffix)
         run.check(dataset, rows)
@@ -136,3 +136,93 @@ def test_other_tools_shards_with_and_without_padding(tmp_path, padded):
     assert dataset.episodes.complete.all() and len(dataset.episodes) == 6
     batch = dataset.states(full_action_set=True)[:]
     assert np.array_equal(batch.action, run.columns["action"][run.real])
+
+
+@pytest.mark.filterwarnings("ignore::offline_replay.DatasetWarning")
+@pytest.mark.parametrize("previous", [True, False], ids=["with the suffix before", "alone"])
+@pytest.mark.parametrize("stale", ["busy", "idle", "no frames"])
+def test_a_last_dump_with_no_add_count_ends_at_its_unpadded_terminal(tmp_path, stale, previous):
+    run = Run([90] * 8 + [70] + [10] * 12 + [300], partial=173)
+    cursor = 173
+    assert run.columns["terminal"][2 * ROWS + cursor - 1]
+    actions = run.columns["action"]
+    actions[ROWS + cursor - 3 : ROWS + cursor] = actions[2 * ROWS + cursor - 3 : 2 * ROWS + cursor]
+    for name in ("action", "reward"):  # when idle, only their frames tell these from padding
+        run.columns[name][ROWS + cursor : ROWS + cursor + 3] = stale != "idle"
+    run.write(tmp_path, list(run.columns)[stale == "no frames" :], flat=True)
+    for file in [] if previous else tmp_path.glob("*_1.gz"):
+        file.unlink()
+    run.check(open_dataset(tmp_path, suffixes=2), run.expected(2), frames=stale != "no frames")
+
+
+@pytest.mark.filterwarnings("ignore::offline_replay.DatasetWarning")
+@pytest.mark.parametrize("shape", [(2, 2), (1,), None])
+def test_unpadded_data_whose_episodes_open_idly_loses_no_rows(tmp_path, shape):
+    actions = np.tile([0, 0, 0, 1, 2], 4)
+    actions[10] = 1  # so that just one terminal is not followed by zero rows
+    save(tmp_path / "action_1.gz", actions)
+    save(tmp_path / "terminal_1.gz", np.arange(20) % 5 == 4)
+    if shape:  # a small state may be zero too
+        frames = np.ones((20, *shape)) if len(shape) == 2 else actions[:, None]
+        save(tmp_path / "observation_1.gz", frames)
+    assert len(open_dataset(tmp_path)) == 19
+
+
+def test_d4rl_ataris_cache_opens_from_any_level(tmp_path):
+    run, folder = Run([90] * 12), tmp_path / "Pong/1"
+    for suffix in range(3):
+        (folder / str(suffix)).mkdir(parents=True)
+        for name, column in run.dump(suffix).items():
+            save(folder / f"{suffix}/{name}.gz", column)
+    for path in (tmp_path, folder, folder / "2", folder / "2/action.gz"):
+        with pytest.warns(DatasetWarning, match="no add_count"):
+            dataset = open_dataset(path)
+        named = [(c.game, c.run, c.suffix) for c in dataset.checkpoints]
+        assert named == [("Pong", "1", n) for n in (range(3) if folder.is_relative_to(path) else [2])]
+        for _, _, suffix in named:
+            run.check(dataset.select(suffixes=suffix), run.expected(suffix, first=suffix * ROWS))
+    (folder / "1/reward.gz").unlink()
+    with pytest.raises(DatasetError, match=r"1/1/reward\.gz: the reward file is missing"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::offline_replay.DatasetWarning")
+@pytest.mark.parametrize("names", [("is_terminals", "episode_ends"), ("episode_ends", "is_terminals")])
+def test_slim_cqls_arrays_keep_every_step_and_mark_the_fragments(tmp_path, names):
+    folder, steps = tmp_path / "Pong/1", np.arange(15)
+    folder.mkdir(parents=True)
+    columns = {
+        "observations": np.ones((15, 2, 2), np.uint8) * (steps % 5 > 2)[:, None, None],
+        "actions": steps % 5 // 3,
+        "rewards": (steps % 5 == 4).astype(np.float32),
+        names[0]: np.isin(steps, [4, 9]),
+        names[1]: steps % 5 == 4,
+    }
+    for name, column in columns.items():
+        for suffix in (0, 1):
+            save(folder / f"{name}_{suffix}.gz", column)
+    dataset = open_dataset(tmp_path)
+    marks = [(len(e), e.has_start, e.has_end, e.terminated) for e in dataset.episodes]
+    whole, cut = (5, True, True, True), (5, True, False, False)
+    assert marks == [whole, whole, cut, (5, False, True, True), whole, cut]
+    assert np.array_equal(dataset.episodes[1].observations, columns["observations"][5:10])
+    assert not dataset.checkpoints[0].is_ours and not dataset.checkpoints[0].full_action_set
+    (folder / "episode_ends_1.gz").unlink()
+    with pytest.raises(DatasetError, match=r"episode_ends_1\.gz.*missing"):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("checkpoints/4/replay/checkpoint.msgpack", "import jax .*/checkpoints OUT_DIR"),
+        ("Pong/run_1-00003-of-00050", "import unplugged .*/Pong OUT_DIR"),
+    ],
+)
+def test_data_that_needs_importing_is_told_the_command(tmp_path, file, command):
+    path = tmp_path / file
+    path.parent.mkdir(parents=True)
+    path.touch()
+    for start in (tmp_path, path.parent, path):
+        with pytest.raises(DatasetError, match=f"Run `offline-replay {command}`"):
+            open_dataset(start)

@@ -24,12 +24,13 @@ class Layout:
     """One way of keeping checkpoints as files."""
 
     name: str
-    # Of file names. Each has the group `suffix`, and `record` or a `column`. Without either
-    # of those two, the file holds the observations.
+    # Of file names, which may start with one numbered folder. Each has the group `suffix`, and
+    # `record` or a `column`. Without either of those two, the file holds the observations.
     patterns: tuple[str, ...]
     file_name: Callable[[str, int], str]  # of a column or a record, for a suffix
     open_rows: Callable[[Location], RowReader] = NpyReader
     is_ring: bool = True  # or else every row is written, in time order
+    padding: int | None = None  # rows before each episode, where the layout settles that
     full_action_set: bool = False  # unless our metadata says otherwise
     together: frozenset[str] = frozenset()  # a folder has all of these columns, or none
     is_standalone: bool = False  # one file holds all, with the frames packed and the episodes found
@@ -46,11 +47,12 @@ class CheckpointFiles:
     layout: Layout
     suffix: int
     columns: dict[str, Location]
-    records: dict[str, Location]  # add_count, invalid_range, episode_end_indices, metadata
+    records: dict[str, Location]  # add_count, invalid_range, metadata, marks of episodes' ends
     in_folder: frozenset[str] = frozenset()  # the columns and records that any suffix has
     previous: CheckpointFiles | None = dataclasses.field(default=None, repr=False, compare=False)
     game: str | None = None
     run: str | None = None
+    is_last: bool = False  # of its folder's suffixes
 
     def __str__(self) -> str:
         return f"{self.folder} (suffix {self.suffix})"
@@ -61,6 +63,11 @@ class CheckpointFiles:
             return next(iter(self.columns.values()))
         found = self.columns.get(name) or self.records.get(name)
         return found or self.folder / self.layout.file_name(name, self.suffix)
+
+    def stored_bytes(self) -> int | None:
+        """None where a server does not say."""
+        sizes = [location.size() for location in {*self.columns.values(), *self.records.values()}]
+        return None if None in sizes else sum(filter(None, sizes))
 
     def has_full_action_set(self, metadata: Metadata | None) -> bool:
         """Whether actions are numbered as in ALE's 18, and not as in the game's minimal set."""

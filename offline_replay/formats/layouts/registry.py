@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from offline_replay.errors import warn
-from offline_replay.formats.layouts import dopamine, flat, shards, standalone
+from offline_replay.formats.layouts import d4rl, dopamine, flat, shards, slim_cql, standalone
 from offline_replay.formats.layouts.layout import SUFFIX, CheckpointFiles, Layout
 from offline_replay.formats.location import Location
 from offline_replay.formats.rows import Header, RowReader
 from offline_replay.system.arrays import Array
 
 # Where a folder mixes them, the first wins.
-LAYOUTS = [dopamine.LAYOUT, flat.LAYOUT, shards.LAYOUT, standalone.LAYOUT]
+LAYOUTS = [module.LAYOUT for module in (dopamine, flat, shards, slim_cql, d4rl, standalone)]
 _UNFINISHED = re.compile(rf"\.unfinished_ckpt\.{SUFFIX}")
 
 
@@ -64,7 +64,8 @@ def group_files(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]
         warn(f"{folder}: suffix {suffix} is left out, because its writer has not finished it.")
         del by_suffix[suffix]
     in_folder = frozenset(n for files in by_suffix.values() for n in files.columns | files.records)
+    last = max(by_suffix, default=0)
     return [
-        dataclasses.replace(files, in_folder=in_folder, previous=by_suffix.get(suffix - 1))
+        dataclasses.replace(files, in_folder=in_folder, previous=by_suffix.get(suffix - 1), is_last=suffix == last)
         for suffix, files in sorted(by_suffix.items())
     ]
