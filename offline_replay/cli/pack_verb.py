@@ -59,6 +59,5 @@ def _print_sizes(results: Sequence[Packed], folder: Path) -> None:
     print(aligned([*rows, ["total", "", *sizes(results)]], left={0}))
     new = sum(packed.is_new for packed in results)
     print(
-        f"Packed {counted(new, 'checkpoint')} into {folder}; "
-        f"{len(results) - new:,} already there."
+        f"Packed {counted(new, 'checkpoint')} into {folder}; {len(results) - new:,} already there."
     )

@@ -110,7 +110,9 @@ def _overlaps(outlines: Sequence[Outline]) -> Iterator[str]:
 
 def _shared_rows(earlier: Outline, later: Outline) -> int:
     a, b = earlier.ring, later.ring
-    if later.is_ours or later.assumptions or a.rows != b.rows or b.add_count < a.add_count:
+    if later.is_ours or later.assumptions or not b.is_circular:
+        return 0
+    if a.rows != b.rows or b.add_count < a.add_count:
         return 0
     shared = a.add_count - (b.add_count - b.filled)
     if shared <= 0:

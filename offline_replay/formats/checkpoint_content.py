@@ -82,7 +82,9 @@ def read_content(files: CheckpointFiles, faults: list[DatasetError] | None = Non
     metadata = attempt(read_metadata, files)
     content = Content(files, rows, columns, observations, add_count, stack_size, ends, metadata)
     if metadata:
-        return dataclasses.replace(content, cut_starts=metadata.cut_starts, cut_ends=metadata.cut_ends)
+        return dataclasses.replace(
+            content, cut_starts=metadata.cut_starts, cut_ends=metadata.cut_ends
+        )
     if "episode_end" in files.records and "terminal" in columns:
         return attempt(_with_flagged_ends, content) or content
     return content

@@ -176,7 +176,9 @@ class _Walk:
         if folder.name == "replay_logs" and depth < _MAX_DEPTH - 1:
             warn(f"{folder} holds no checkpoints. Going on without it.")
         elif depth:
-            below = [n for n, is_folder in entries.items() if is_folder and not _is_system_folder(n)]
+            below = [
+                n for n, is_folder in entries.items() if is_folder and not _is_system_folder(n)
+            ]
             # A run's own checkpoints repeat what it logged.
             below = ["replay_logs"] if "replay_logs" in below else sorted(below, key=_naturally)
             listings = {name: (folder / name).list() for name in below}

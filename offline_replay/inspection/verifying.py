@@ -149,7 +149,14 @@ def _check_rows(content: Content, frames: _ScannedFrames | None, verdict: Verdic
         return
     filled = find_ring(content, frames, []).filled
     verdict.problems += _impossible_values(content, filled, "metadata" not in lost)
-    if lost & {"action", "terminal", "invalid_range", "episode_end_indices", "episode_end", "metadata"}:
+    if lost & {
+        "action",
+        "terminal",
+        "invalid_range",
+        "episode_end_indices",
+        "episode_end",
+        "metadata",
+    }:
         return
     if "reward" in content.columns:  # reported above, and no reason to stop
         np.nan_to_num(content.columns["reward"], copy=False, posinf=0, neginf=0)

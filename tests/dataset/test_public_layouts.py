@@ -178,7 +178,9 @@ def test_d4rl_ataris_cache_opens_from_any_level(tmp_path):
         with pytest.warns(DatasetWarning, match="no add_count"):
             dataset = open_dataset(path)
         named = [(c.game, c.run, c.suffix) for c in dataset.checkpoints]
-        assert named == [("Pong", "1", n) for n in (range(3) if folder.is_relative_to(path) else [2])]
+        assert named == [
+            ("Pong", "1", n) for n in (range(3) if folder.is_relative_to(path) else [2])
+        ]
         for _, _, suffix in named:
             run.check(dataset.select(suffixes=suffix), run.expected(suffix, first=suffix * ROWS))
     (folder / "1/reward.gz").unlink()
@@ -187,7 +189,9 @@ def test_d4rl_ataris_cache_opens_from_any_level(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::offline_replay.DatasetWarning")
-@pytest.mark.parametrize("names", [("is_terminals", "episode_ends"), ("episode_ends", "is_terminals")])
+@pytest.mark.parametrize(
+    "names", [("is_terminals", "episode_ends"), ("episode_ends", "is_terminals")]
+)
 def test_slim_cqls_arrays_keep_every_step_and_mark_the_fragments(tmp_path, names):
     folder, steps = tmp_path / "Pong/1", np.arange(15)
     folder.mkdir(parents=True)

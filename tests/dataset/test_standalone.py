@@ -54,7 +54,7 @@ def answers(dataset, stack_size=4, horizon=1):
         lambda data: [(c.metadata, c.full_action_set, c.rewards_clipped) for c in data.checkpoints],
         lambda data: everything(data.transitions(stack_size, horizon, 0.9, seed=1)),
         lambda data: next(data.transitions(stack_size, horizon, seed=1).batches(2)),
-        lambda data: data.prioritized_transitions(stack_size, horizon, seed=1).sample(5),
+        lambda data: data.prioritized_transitions(stack_size=stack_size, seed=1).sample(5),
         lambda data: everything(data.sequences(3, stack_size=stack_size, seed=1)),
         lambda data: everything(data.states(stack_size, seed=1)),
         lambda data: episodes(data.rows(2, 20)),
@@ -189,6 +189,7 @@ def test_a_url_is_refused_with_the_remedy(packed, tmp_path):
         open_dataset(f"memory://{tmp_path.name}")
 
 
+@pytest.mark.filterwarnings("always::offline_replay.DatasetWarning")
 def test_packing_again_does_only_what_is_left(logs, packed, tmp_path, capsys):
     logs.append(write_log(logs[0].folder, 2, timeouts=(1,)))
     (packed / ".partial.checkpoint-2.replay").write_bytes(b"of a packer that was killed")
@@ -232,7 +233,9 @@ def test_a_copy_never_lies_among_its_source_or_hides_data(logs, tmp_path, capsys
 def test_a_flipped_bit_in_any_part_is_an_error_that_names_the_file(logs, packed, capsys):
     path = packed / "checkpoint-0.replay"
     whole = StandaloneFile(Location.parse(path))
-    starts = {n: whole.part(n).ctypes.data - whole.content.ctypes.data for n in whole.description.parts}
+    starts = {
+        n: whole.part(n).ctypes.data - whole.content.ctypes.data for n in whole.description.parts
+    }
     for position in (0, 9, 13, 40, starts["frames"] + 40, *starts.values()):
         flip_bit(path, position)
         with pytest.raises(DatasetError) as caught:

@@ -66,6 +66,8 @@ def group_files(folder: Location, names: Iterable[str]) -> list[CheckpointFiles]
     in_folder = frozenset(n for files in by_suffix.values() for n in files.columns | files.records)
     last = max(by_suffix, default=0)
     return [
-        dataclasses.replace(files, in_folder=in_folder, previous=by_suffix.get(suffix - 1), is_last=suffix == last)
+        dataclasses.replace(
+            files, in_folder=in_folder, previous=by_suffix.get(suffix - 1), is_last=suffix == last
+        )
         for suffix, files in sorted(by_suffix.items())
     ]
