@@ -124,9 +124,8 @@ def _shared_rows(earlier: Outline, later: Outline) -> int:
 
 def _actions(outline: Outline) -> Array:
     location = outline.files.columns["action"]
-    if outline.files.layout.is_standalone:
-        return StandaloneFile(location).stored_column("action")
-    return read_array(location)
+    is_mapped = outline.files.layout.is_standalone
+    return StandaloneFile(location)["action"] if is_mapped else read_array(location)
 
 
 def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Checkpoint]:

@@ -27,7 +27,7 @@ from tests.handmade import assert_holds, flip_bit, run_verb, snapshot, write_log
 from tests.storage.scenes import arcade
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore::offline_replay.DatasetWarning"),
+    pytest.mark.filterwarnings("ignore:.*(assumed|Skipping):offline_replay.DatasetWarning"),
     pytest.mark.usefixtures("cache_dir"),
 ]
 
@@ -44,8 +44,11 @@ def answers(dataset, stack_size=4, horizon=1):
         return source[:], source.sample(5)
 
     def episodes(data):
-        facts = ("game", "run", "suffix", "has_start", "has_end", "terminated", "observations")
-        return [[getattr(e, name) for name in (*facts, "actions", "extras")] for e in data.episodes]
+        facts = ["game", "run", "suffix", "has_start", "has_end", "terminated", "extras"]
+        facts += [
+            f"{name}s" for name in ("observation", "action", "reward") if name in data.columns
+        ]
+        return [[getattr(episode, name) for name in facts] for episode in data.episodes]
 
     queries = [
         episodes,
@@ -73,7 +76,7 @@ def answers(dataset, stack_size=4, horizon=1):
 def assert_stands_alone(source, scratch, **options):
     """Deletes the source and the cache, and moves the copy."""
     expected = answers(open_dataset(source), **options)
-    assert sum(isinstance(answer, type) for answer in expected) < 9
+    assert not any(isinstance(answer, type) for answer in expected[:4])
     cache = Path(os.environ["OFFLINE_REPLAY_CACHE"])
     shutil.rmtree(cache, ignore_errors=True)
     moved = pack(source, scratch / "copy").rename(scratch / "moved")
@@ -189,7 +192,6 @@ def test_a_url_is_refused_with_the_remedy(packed, tmp_path):
         open_dataset(f"memory://{tmp_path.name}")
 
 
-@pytest.mark.filterwarnings("always::offline_replay.DatasetWarning")
 def test_packing_again_does_only_what_is_left(logs, packed, tmp_path, capsys):
     logs.append(write_log(logs[0].folder, 2, timeouts=(1,)))
     (packed / ".partial.checkpoint-2.replay").write_bytes(b"of a packer that was killed")
@@ -260,7 +262,7 @@ def test_a_worker_refuses_a_file_that_was_replaced(packed):
 def test_suffixes_share_a_dictionary(tmp_path):
     logs = write_run(tmp_path / "Pong/1", lengths=(98, 98, 98), shape=(48, 48))
     for log in logs:
-        log.set_rows("observation", slice(303), np.roll(arcade(303), 40 * log.suffix, axis=0))
+        log.set_rows("observation", slice(303), arcade(404)[101 * log.suffix :][:303])
     dataset = open_dataset(pack(tmp_path / "Pong", tmp_path / "copy"))
     assert_holds(dataset, logs)
     first, second = (checkpoint.standalone.frames() for checkpoint in dataset.checkpoints)

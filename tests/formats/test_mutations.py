@@ -15,11 +15,13 @@ import pickle
 import random
 import re
 import sys
+import zlib
 
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, open_dataset
+from offline_replay import DatasetError, UsageError, open_dataset
+from offline_replay.dataset.standalone import pack_standalone
 from offline_replay.errors import CacheError
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.index_set import read_index_set
@@ -30,6 +32,7 @@ from offline_replay.inspection.summary import as_json, summarise
 from offline_replay.inspection.verifying import verify_checkpoint
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PackedFile
+from offline_replay.storage.standalone_file import StandaloneFile
 from tests.handmade import assert_holds, npy_bytes, write_log
 from tests.storage.scenes import arcade
 
@@ -281,3 +284,51 @@ def test_a_mutated_packed_file_never_gives_a_wrong_frame(tmp_path, codec):
         return f"{outcome}, and read exactly"
 
     run_rounds("packed file", one_round, {"noticed, and read exactly"})
+
+
+def test_a_mutated_standalone_file_never_gives_wrong_data(tmp_path):
+    log = write_log(tmp_path / "logs", timeouts=[1])
+    path = pack_standalone(*find_checkpoints(log.folder), tmp_path / "copy")
+    sound, whole = path.read_bytes(), StandaloneFile(Location.parse(path))
+    description, start = whole.description, len(whole.description.to_bytes())
+    episodes = whole.part("episodes").tobytes()
+    del whole
+
+    def forged(rng):
+        """Its checksums are right, so only the checks behind those stand in the way."""
+        fields, body = json.loads(json.dumps(vars(description))), sound[start:]
+        if rng.random() < 0.4:
+            table = mutate(episodes, rng, (0, len(episodes)))[: len(episodes)].ljust(len(episodes))
+            body = table + body[len(table) :]
+            fields["parts"]["episodes"][1] = zlib.crc32(body[: len(table) + -len(table) % 64])
+        else:
+            holder, key = fields, rng.choice(list(fields))
+            while holder[key] and isinstance(holder[key], list | dict) and rng.random() < 0.85:
+                holder = holder[key]
+                key = rng.choice(list(holder if isinstance(holder, dict) else range(len(holder))))
+            holder[key] = rng.choice(
+                [*EDGES, None, True, "O", "<f4", "|b1", "{}", [], [9], {}, 1.5]
+            )
+        return dataclasses.replace(description, **fields).to_bytes() + body
+
+    def one_round(rng):
+        is_forged = rng.random() < 0.6
+        within = rng.choice([(0, 16), (0, start), (start, len(sound))])
+        path.unlink()
+        path.write_bytes(forged(rng) if is_forged else mutate(sound, rng, within))
+        problems = verify_checkpoint(*find_checkpoints(path)).problems
+        assert is_forged or bool(problems) == (path.read_bytes() != sound)
+        json.dumps(as_json(summarise(find_checkpoints(path))))
+        try:
+            dataset = open_dataset(path, storage=rng.choice(["packed", "memory"]))
+            if not is_forged:
+                assert_holds(dataset, [log])
+                return "read exactly"
+            with contextlib.suppress(UsageError):  # it may claim to hold no transition
+                dataset.transitions()[:]
+            return "possible"
+        except DatasetError as error:
+            assert problems and error.path == str(path)
+            return "refused"
+
+    run_rounds("standalone file", one_round, {"refused", "possible", "read exactly"})

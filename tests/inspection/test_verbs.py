@@ -4,12 +4,15 @@ import json
 import os
 import re
 import sys
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from offline_replay import DatasetError, open_dataset
+from offline_replay import DatasetError, UsageError, open_dataset
+from offline_replay.cli.main import parse_arguments
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.inspection import summary
 from offline_replay.inspection.playback import captioned_pictures, captions
@@ -333,3 +336,40 @@ def test_the_verbs_import_no_framework(run, tmp_path):
     write_run(run)
     loaded = run_python(IMPORTS, run, tmp_path / "out").splitlines()
     assert loaded == [""] * 5 + ["numpy"] * 4 + ["numba numpy"]
+
+
+def test_names_stay_text_in_tables_and_plots(tmp_path, capsys):
+    for run in ("$LR_$SEED", "a\n<b>\x1b"):
+        write_run(tmp_path / "Pong" / run, [0])
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        status, out, _ = run_verb(capsys, "inspect", tmp_path, "--plot", tmp_path / "plot.svg")
+    names = {"run $LR_$SEED", r"run a\n<b>\x1b"}
+    assert status == 0 and all(f"Pong, {name}: " in out for name in names)
+    assert names <= set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert len(run_verb(capsys, "pack", tmp_path)[1].splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "inspect DATA --plot=",
+        "inspect DATA --plot=a.txt",
+        "play DATA --fps=nan",
+        "play DATA --max_steps=0",
+        "pack DATA --workers=0",
+        "verify DATA --workers=-1",
+        "cache prune --older_than=nan",
+        "cache prune --older_than=-1",
+    ],
+)
+def test_absurd_arguments_are_refused_before_any_file_is_read(tmp_path, words):
+    write_log(tmp_path).path("action").write_bytes(b"")
+    args = parse_arguments(words.replace("DATA", str(tmp_path)).split())
+    with pytest.raises(UsageError):
+        args.run_verb(args)
+
+
+@pytest.mark.parametrize("path", [None, 3, b"data", ["data\0"]])
+def test_what_is_no_path_is_refused(path):
+    with pytest.raises(UsageError, match="named by a path"):
+        open_dataset(path)

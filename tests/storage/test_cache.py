@@ -6,6 +6,7 @@ import gzip
 import os
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from offline_replay import DatasetError, DatasetWarning, open_dataset
 from offline_replay.errors import CacheError
 from offline_replay.formats.location import Location
 from offline_replay.storage import cache
+from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.packed_file import PackedFile
 from tests.handmade import (
     assert_holds,
@@ -304,3 +306,44 @@ def test_no_cache_yet(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OFFLINE_REPLAY_CACHE", str(tmp_path / "none"))
     assert states(capsys) == states(capsys, "prune") == []
     assert not (tmp_path / "none").exists()
+
+
+def test_another_users_lock_file_blocks_neither_packing_nor_pruning(
+    log, cache_dir, monkeypatch, capsys
+):
+    lock = pack(log).with_suffix(".lock")
+    partial = lock.with_suffix(".0123.partial")
+    packed_path(log).rename(partial)
+    lock.touch()
+    real_open = os.open
+
+    def refusing(path, flags, *rest, **options):  # file modes would not stop root
+        if os.fspath(path) == str(lock):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return real_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", refusing)
+    assert_holds(open_dataset(log.folder), [log])
+    assert states(capsys) == ["being packed", "current"]
+    assert states(capsys, "prune", "--all") == ["current"]
+    os.utime(partial, (0, 0))
+    assert states(capsys, "prune") == ["leftover"]
+    assert list(cache_dir.iterdir()) == [lock]
+
+
+def test_threads_that_place_files_at_once_lose_none(tmp_path, monkeypatch):
+    logs = write_run(tmp_path, range(4))
+    dataset, placement = open_dataset(tmp_path), PackedFrames.placement
+    expected = [log.arrays["observation"][rows] for log in logs for rows in log.episodes]
+    placed = []
+
+    def slowly(frames):
+        placed.append(frames.source)
+        time.sleep(0.02)
+        return placement(frames)
+
+    monkeypatch.setattr(PackedFrames, "placement", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: dataset.episodes[4 * number].observations, range(4)))
+    np.testing.assert_equal([episode.observations for episode in dataset.episodes], expected)
+    assert len(placed) == len(set(placed)) == 4

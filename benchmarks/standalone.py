@@ -1,0 +1,115 @@
+"""Opens and samples standalone files: one run of 50, and the 15,000 of the whole dataset.
+
+Two real checkpoints of a million frames are packed, and every file is a hard link to one of them.
+So all that a process pays for each file is measured, but the disk's speed is not, nor the room
+that more dictionaries take. It needs Linux and 1 GB of disk.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks import workbench
+from benchmarks.public_run import Pool
+from benchmarks.recordings import recorded
+from benchmarks.workbench import in_new_process, print_table
+from offline_replay import open_dataset
+from offline_replay.cli.main import main as command
+
+GAME, SUFFIXES, OPEN_FILES, PLACES = "Pong", 50, 1024, 100
+
+
+def build(work_dir: Path, root: Path, rows: int, runs: int) -> None:
+    shutil.rmtree(root, ignore_errors=True)
+    pool = Pool(recorded(work_dir, GAME, max(3000, rows // 40)))
+    pool.write_run(root / "logs" / GAME / "1" / "replay_logs", 2, rows, seed=0)
+    print("```text")
+    if command(["pack", str(root / "logs"), f"--out_dir={root / 'packed'}"]):
+        raise SystemExit(1)
+    print(f"```\n\nBoth were packed at once, in a peak of {workbench.peak_megabytes():.0f} MB\n")
+    real = sorted((root / "packed" / GAME / "1").glob("*.replay"))
+    for run in range(1, runs + 1):
+        (folder := root / "linked" / GAME / str(run)).mkdir(parents=True)
+        for suffix in range(SUFFIXES):
+            os.link(real[suffix % 2], folder / f"checkpoint-{suffix}.replay")
+    (root / "built").touch()
+
+
+def private_megabytes() -> float:
+    """Anonymous memory and page tables. Mapped files are page cache, which processes share."""
+    sizes = re.findall(r"(?:RssAnon|VmPTE):\s*(\d+)", Path("/proc/self/status").read_text())
+    return sum(map(int, sizes)) * 1024 / 1e6
+
+
+def deviations(counts: np.ndarray, weights: np.ndarray) -> str:
+    """Pearson's chi-squared, in standard deviations from its mean. Uniform draws give about 0."""
+    expected, freedom = counts.sum() * weights / weights.sum(), len(counts) - 1
+    return f"{(((counts - expected) ** 2 / expected).sum() - freedom) / (2 * freedom) ** 0.5:+.1f}"
+
+
+def measure(path: Path, batches: int) -> dict[str, str]:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+    started = time.perf_counter()
+    dataset = open_dataset(path)
+    opening, opened = time.perf_counter() - started, private_megabytes()
+    source = dataset.transitions(seed=0)
+    source.sample(32)
+    first, peak = time.perf_counter() - started, workbench.peak_megabytes()
+    started = time.perf_counter()
+    drawn = np.concatenate([source.sample(32).indices for _ in range(batches)])
+    drawing = time.perf_counter() - started
+    batch = workbench.microseconds({"": lambda: source.sample(32)})[""]
+    checkpoints = dataset.checkpoints
+    rows, files = checkpoints[0].rows, len(checkpoints)
+    by_file = np.bincount(drawn // rows, minlength=files)
+    by_place = np.bincount(drawn % rows * PLACES // rows, minlength=PLACES)
+    return {
+        "Checkpoints": f"{files:,}",
+        "Steps": f"{len(dataset):,}",
+        "Episodes": f"{len(dataset.episodes):,}",
+        "`open_dataset`": f"{opening:.2f} s",
+        "Private memory then": f"{opened:,.0f} MB",
+        "Open, to the first batch": f"{first:.2f} s",
+        "Peak memory until then, mapped pages included": f"{peak:,.0f} MB",
+        f"The first {batches:,} batches, which check the columns": f"{drawing:.1f} s",
+        "Private memory after them": f"{private_megabytes():,.0f} MB",
+        "µs a batch of 32 after them": f"{batch:.0f}",
+        "Open files": str(psutil.Process().num_fds()),
+        "Checkpoints drawn from": f"{np.count_nonzero(by_file):,}",
+        "Draws by checkpoint, standard deviations from uniform": deviations(
+            by_file, np.array([checkpoint.steps for checkpoint in checkpoints])
+        ),
+        "Draws by place in the file, the same": deviations(by_place, np.ones(PLACES)),
+    }
+
+
+def main() -> None:
+    parser = workbench.parser(__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of each checkpoint")
+    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--batches", type=int, default=10_000)
+    args = parser.parse_args()
+    workbench.start(args.work_dir)
+    root = args.work_dir.absolute() / "standalone" / f"{args.runs}x{args.rows}"
+    if not (root / "built").exists():
+        in_new_process(build, args.work_dir, root, args.rows, args.runs)
+    everything = root / "linked"
+    in_new_process(measure, everything / GAME / "1", 10)  # so that Numba has compiled
+    one, all_ = (
+        in_new_process(measure, p, args.batches) for p in (everything / GAME / "1", everything)
+    )
+    rows = [[name, one[name], all_[name]] for name in one]
+    title = "Standalone files: links to two checkpoints, in a warm page cache"
+    print_table(title, ["", "One run", f"{args.runs} runs"], rows)
+
+
+if __name__ == "__main__":
+    main()
