@@ -118,7 +118,9 @@ class Location:
     def size(self) -> int | None:
         """None where a server does not say."""
         with self.explaining_failures():
-            size = os.path.getsize(self.path) if self.is_local else self.fs.info(self.path)["size"]
+            size = (
+                os.path.getsize(self.path) if self.is_local else self.fs.info(self.path).get("size")
+            )
         return None if size is None else int(size)
 
     def stamp(self) -> str:

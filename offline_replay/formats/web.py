@@ -178,6 +178,12 @@ class WebFile(io.RawIOBase):
             size -= len(part)
         return b"".join(parts)
 
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
     def read1(self, size: int) -> bytes:
         """Gives what has arrived, or nothing at the file's end."""
         if self.size is not None and self._position >= self.size:

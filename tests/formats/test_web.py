@@ -2,6 +2,7 @@
 
 import base64
 import email.utils
+import io
 import itertools
 import pickle
 import shutil
@@ -74,6 +75,12 @@ def test_a_reading_goes_on_where_the_connection_dropped(server, ranges):
     server.ranges = ranges
     server.faults["file"] = [("drop", 100), 503, ("drop", 150), ("drop", 0), ("drop", 300)]
     assert read(f"{server.url}/file") == BODY
+
+
+def test_a_file_can_be_read_from_anywhere(server):
+    with io.BufferedReader(Location.parse(f"{server.url}/file").open(), 16) as file:
+        assert (file.seek(-8, io.SEEK_END), file.read()) == (992, BODY[-8:])
+        assert (file.seek(3), file.read(40)) == (3, BODY[3:43])
 
 
 def test_two_versions_of_a_file_are_never_joined(server):
