@@ -5,9 +5,8 @@ import signal
 
 import pytest
 
-from offline_replay import DatasetError, DatasetWarning, UsageError, open_dataset
+from offline_replay import DatasetError, DatasetWarning, UsageError, download, open_dataset
 from offline_replay.convert.unplugged import catalogue
-from offline_replay.convert.unplugged.importing import download
 from tests.handmade import run_verb, start_python
 from tests.mirror import serving
 from tests.training.runs import arrays, moved, train_briefly

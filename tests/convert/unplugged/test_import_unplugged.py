@@ -10,9 +10,8 @@ import zlib
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, DatasetWarning, UsageError, open_dataset
+from offline_replay import DatasetError, DatasetWarning, UsageError, import_unplugged, open_dataset
 from offline_replay.convert.unplugged.episodes import EpisodesInOrder
-from offline_replay.convert.unplugged.importing import import_unplugged
 from offline_replay.convert.unplugged.png_frames import PngError, PngFrames
 from tests import unplugged_shards as shards
 from tests.handmade import flip_bit, run_verb, snapshot
