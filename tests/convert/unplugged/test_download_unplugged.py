@@ -29,13 +29,13 @@ def mirror(tmp_path, monkeypatch):
 
 
 def test_from_a_troubled_mirror_and_through_a_kill_to_cql(mirror, tmp_path, capsys):
-    # Frostbite's ROM has changed since the dataset was played.
+    # Amidar's ROM has changed since the dataset was played.
     first, second = (
-        write_shard(mirror.root, shard_content(EPISODES, n), n, game="Frostbite") for n in (0, 1)
+        write_shard(mirror.root, shard_content(EPISODES, n), n, game="Amidar") for n in (0, 1)
     )
     mirror.faults[first.name] = [(429, {"Retry-After": 1}), ("drop", 1000)]
     mirror.faults[second.name] = [("stall", second.stat().st_size // 2)]
-    words = ["download", "Frostbite", tmp_path / "data", "--runs=1", "--suffixes=0-1"]
+    words = ["download", "Amidar", tmp_path / "data", "--runs=1", "--suffixes=0-1"]
     words += ["--workers=1", f"--mirror={mirror.url}"]
     process = start_python(WITHOUT_FRAMEWORKS, *words)
     try:
@@ -47,7 +47,7 @@ def test_from_a_troubled_mirror_and_through_a_kill_to_cql(mirror, tmp_path, caps
     assert process.returncode == -signal.SIGKILL
     refused, dropped, resumed, _ = mirror.gets()
     assert dropped.at - refused.at >= 1 and resumed.headers["Range"] == "bytes=1000-"
-    run = tmp_path / "data/Frostbite/1"
+    run = tmp_path / "data/Amidar/1"
     assert [checkpoint.suffix for checkpoint in open_dataset(run).checkpoints] == [0]
 
     mirror.requests.clear()
@@ -57,7 +57,7 @@ def test_from_a_troubled_mirror_and_through_a_kill_to_cql(mirror, tmp_path, caps
     for episode, played in zip(open_dataset(run).episodes, EPISODES * 2, strict=True):
         assert (episode.observations == played.frames).all()
 
-    with pytest.warns(DatasetWarning, match="another ROM of Frostbite"):
+    with pytest.warns(DatasetWarning, match="another ROM of Amidar"):
         train_briefly(tmp_path / "cql", run, "cql small")
     assert moved(arrays(tmp_path / "cql", 0), arrays(tmp_path / "cql", 1))
 
