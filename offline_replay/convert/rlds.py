@@ -24,12 +24,14 @@ from offline_replay.errors import (
 from offline_replay.formats import games
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.web import without_credentials
+from offline_replay.formats.writing.publishing import as_path
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
 
 SOURCE = "RLDS"
 LAST_STEP = ("auto", "drop", "keep")
 _FLAGS = ("is_first", "is_last", "is_terminal", "discount")
+_ROWS_PER_SUFFIX = 1_000_000
 _WHOLE_EPISODE = 1 << 30
 
 
@@ -43,7 +45,7 @@ def import_rlds(
     action_key: str | None = None,
     game: str | None = None,
     stack_size: int | None = None,
-    rows_per_suffix: int = 1_000_000,
+    rows_per_suffix: int = _ROWS_PER_SUFFIX,
     format: str = "dopamine",
 ) -> imports.ImportReport:
     """Writes an RLDS dataset as replay logs. A `checkpoint_id` becomes the suffix.
@@ -70,10 +72,13 @@ def import_rlds(
         observation_key=observation_key,
         action_key=action_key,
     )
+    names = _split_names(splits)
     path = _version_folder(source)
     folder = imports.logs_folder(out_dir, path, format)
     reader = _Reader(path, last_step, ColumnPicker(path, observation_key, action_key))
-    chosen = reader.choose(splits)
+    chosen = reader.choose(names)
+    if reader.has_checkpoints and rows_per_suffix != _ROWS_PER_SUFFIX:
+        warn(f"{path}: rows_per_suffix has no effect, because each checkpoint_id is one suffix.")
     recipe = {
         "dataset": hashlib.sha256((path / "dataset_info.json").read_bytes()).hexdigest()[:16],
         "last_step": last_step,
@@ -118,6 +123,15 @@ def import_rlds(
             written |= done
         reader.warn_of_losses()
         return imports.report(path, folder, written | suffixes.finished, earlier)
+
+
+def _split_names(splits: object) -> list[str] | None:
+    if splits is None:
+        return None
+    names = [*splits] if isinstance(splits, Iterable) and not isinstance(splits, str) else [splits]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"splits must be one or more names, not {splits!r:.80}.")
+    return [*map(str, names)]
 
 
 def _require_digests(folder: Path, earlier: Mapping[int, Mapping[str, Any]], is_dqn: bool) -> None:
@@ -173,7 +187,7 @@ class _Reader:
 
     def choose(self, splits: Sequence[str] | None) -> list[str]:
         known = sorted(self.info.splits)
-        chosen = known if splits is None else [splits] if isinstance(splits, str) else [*splits]
+        chosen = known if splits is None else splits
         for split in chosen:
             if split not in known:
                 raise DatasetError(self._path, f"it has no split {split!r}", f"It has {known}")
@@ -290,7 +304,7 @@ def _version_folder(source: str | os.PathLike[str]) -> Path:
         raise UsageError(
             f"{without_credentials(str(source))} is a URL. Copy it to a local folder first."
         )
-    path = Path(source).expanduser().absolute()
+    path = as_path("source", source).absolute()
     for depth in range(4):  # the root, a dataset, a config, a version
         found = sorted(file.parent for file in path.glob("*/" * depth + "dataset_info.json"))
         if len(found) == 1:

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from offline_replay import DatasetError, DatasetWarning, import_rlds, open_dataset
+from offline_replay import DatasetError, DatasetWarning, UsageError, import_rlds, open_dataset
 from offline_replay.cli.main import main
 from offline_replay.convert.unplugged import catalogue
 from offline_replay.formats.location import Location
@@ -129,7 +129,8 @@ def test_the_shuffled_editions_get_their_order_back(tfds, tmp_path, order):
 
 
 def test_packed_files_can_be_written(ordered, tmp_path):
-    import_rlds(ordered, tmp_path, splits="checkpoint_07", format="packed")
+    with pytest.warns(DatasetWarning, match="rows_per_suffix has no effect"):
+        import_rlds(ordered, tmp_path, splits="checkpoint_07", format="packed", rows_per_suffix=2)
     episodes = open_dataset(tmp_path).episodes
     assert [(len(e), e.has_start) for e in episodes] == [(1, False), (3, True)]
     assert not list(tmp_path.rglob("*.gz"))
@@ -240,3 +241,9 @@ def test_the_last_step_can_be_kept(robot, tmp_path):
 def test_a_folder_with_no_dataset_is_named(tmp_path):
     with pytest.raises(DatasetError, match=r"no dataset_info\.json"):
         import_rlds(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("options", [{"splits": 3}, {"splits": []}, {"source": None}])
+def test_absurd_arguments(tmp_path, options):
+    with pytest.raises(UsageError):
+        import_rlds(**{"source": tmp_path, "out_dir": tmp_path / "out"} | options)
