@@ -1,26 +1,27 @@
 """offline-replay report"""
 
 import argparse
-import sys
+
+from offline_replay.cli.calling import call_with
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, forms = parser.add_argument, parser.add_mutually_exclusive_group()
     add("runs", nargs="+", metavar="RUN", help="a run's --base_dir, or any folder above runs")
-    add("--json", action="store_true", help="print JSON in place of the table")
-    add("--curves", default="curves.png", help="a .png, .svg or .pdf (default: %(default)s)")
+    across = "also compare across games, against human, dqn, logged, a label, or a CSV file"
+    add("--normalize", metavar="REFERENCE", help=across)
+    which = "which evaluation of each run counts (default: %(default)s)"
+    add("--evaluation", choices=("last", "best"), default="last", help=which)
+    for name in ("JSON", "CSV", "LaTeX"):
+        form, text = name.lower(), f"print {name} in place of Markdown"
+        forms.add_argument(f"--{form}", dest="form", action="store_const", const=form, help=text)
+    add("--curves", help="the picture of each game: a .png, .svg or .pdf (default: curves.png)")
+    add("--aggregates", help="the picture across games (default: aggregates.png)")
     add("--no_curves", action="store_true", help="write no picture")
     add("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:
-    from offline_replay.experiments.report import build_report
-    from offline_replay.experiments.report_text import as_json, as_markdown
+    from offline_replay.experiments.reporting import print_report
 
-    report = build_report(args.runs, args.seed)
-    print(as_json(report) if args.json else as_markdown(report), flush=True)
-    if not args.no_curves:
-        from offline_replay.experiments.report_curves import save_curves
-
-        save_curves(report, args.curves)
-        print(f"Wrote {args.curves}", file=sys.stderr)
+    call_with(print_report, args, form=args.form or "markdown")

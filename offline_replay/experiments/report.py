@@ -1,6 +1,8 @@
 """Finds training runs, and compares them over seeds. It needs no framework."""
 
+import contextlib
 import dataclasses
+import json
 import math
 import os
 from collections import Counter, defaultdict
@@ -39,10 +41,7 @@ class Group:
     config: str
     runs: list[Run]
     curve: list[Point]  # where every run was evaluated
-
-    @property
-    def final(self) -> Point:
-        return self.curve[-1]
+    final: Point  # each run's last evaluation, or its best
 
     @property
     def game_name(self) -> str:
@@ -53,9 +52,21 @@ class Group:
 class Report:
     groups: list[Group]
     notes: list[str]  # what a reader must know before comparing the rows
+    evaluation: str  # which one of each run is its final score: "last" or "best"
+    logged_scores: dict[str, float]  # the training data's mean game score, where that is known
+
+    def longest(self) -> dict[str, dict[str, Group]]:
+        """For each config and each named game, the runs that made the most updates."""
+        found: dict[str, dict[str, Group]] = {}
+        for group in sorted(self.groups, key=lambda group: (group.config, -group.final.updates)):
+            if group.game:
+                found.setdefault(group.config, {}).setdefault(group.game, group)
+        return found
 
 
-def build_report(paths: Iterable[str | os.PathLike[str]], seed: int = 0) -> Report:
+def build_report(
+    paths: Iterable[str | os.PathLike[str]], seed: int = 0, evaluation: str = "last"
+) -> Report:
     """Each path is a run's base_dir, its results.json, or any folder above runs."""
     require_whole("seed", seed)
     notes = []
@@ -79,8 +90,10 @@ def build_report(paths: Iterable[str | os.PathLike[str]], seed: int = 0) -> Repo
             f"No run has a score to report. {' '.join(notes[:3])} "
             "Wait for an iteration to end, or score a checkpoint with `offline-replay evaluate`."
         )
-    groups = [_summarize(alike[key], seed) for key in sorted(alike)]
-    return Report(groups, [*_cautions(groups), *dict.fromkeys(notes)])
+    groups = [_summarize(alike[key], seed, evaluation) for key in sorted(alike)]
+    return Report(
+        groups, [*_cautions(groups), *dict.fromkeys(notes)], evaluation, _logged_scores(groups)
+    )
 
 
 def find_results(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -130,14 +143,31 @@ def _as_run(file: Path, results: Results) -> Run:
     return Run(file.parent, results, curve)
 
 
-def _summarize(runs: Sequence[Run], seed: int) -> Group:
+def _summarize(runs: Sequence[Run], seed: int, evaluation: str) -> Group:
     runs = sorted(runs, key=lambda run: (run.results.seed is None, run.results.seed, run.folder))
-    curve = []
-    for updates in sorted(set.intersection(*(set(run.curve) for run in runs))):
-        scores = [run.curve[updates] for run in runs]
+
+    def point(updates: int, scores: list[float]) -> Point:
         iqm = float(interquartile_mean(scores))
-        curve.append(Point(updates, scores, iqm, bootstrap_interval(scores, seed)))
-    return Group(runs[0].results.game, runs[0].results.config, runs, curve)
+        return Point(updates, scores, iqm, bootstrap_interval(scores, seed))
+
+    shared = sorted(set.intersection(*(set(run.curve) for run in runs)))
+    curve = [point(updates, [run.curve[updates] for run in runs]) for updates in shared]
+    best = [max(run.curve.values()) for run in runs]
+    final = point(shared[-1], best) if evaluation == "best" else curve[-1]
+    return Group(runs[0].results.game, runs[0].results.config, runs, curve, final)
+
+
+def _logged_scores(groups: Sequence[Group]) -> dict[str, float]:
+    """Where runs had different data, as a share of it, the largest speaks for the game."""
+    folders = [run.folder for group in groups for run in group.runs]
+    folders += [folder.parents[1] for folder in folders if folder.parent.name == "evaluations"]
+    found = []
+    for path in dict.fromkeys(folder / "data.json" for folder in folders):
+        # It only adds a line to a picture, so a missing or damaged one stops no report.
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+            data = json.loads(path.read_bytes())
+            found += [(int(data["steps"]), g, float(s)) for g, s in data["mean_scores"].items()]
+    return {game: score for _, game, score in sorted(found) if math.isfinite(score)}
 
 
 def _cautions(groups: Sequence[Group]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +12,38 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from offline_replay.errors import UsageError
-from offline_replay.experiments.report import Group, Report
+from offline_replay.experiments.report import Point, Report
 from offline_replay.experiments.score_statistics import CONFIDENCE
 
 _MARKERS = "os^Dv"  # for when the ten colours run out
 
 
-def save_curves(report: Report, path: str | os.PathLike[str]) -> None:
-    path = Path(path).expanduser()
+def picture_path(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser()
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"The curves need a name that ends in .png, .svg or .pdf, not {path}.")
+        raise UsageError(f"A picture needs a name that ends in .png, .svg or .pdf, not {path}.")
+    return path
+
+
+def save_picture(figure: Any, name: str | os.PathLike[str]) -> None:
+    path = picture_path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draw_curves(report).savefig(path, dpi=130, bbox_inches="tight")
+    figure.savefig(path, dpi=130, bbox_inches="tight")
+
+
+def config_styles(report: Report) -> dict[str, dict[str, Any]]:
+    """A config has one colour and one marker in every picture of a report."""
+    colours = colormaps["tab10"].colors
+    return {
+        config: {"color": colours[i % 10], "marker": _MARKERS[i // 10 % 5], "markersize": 4}
+        for i, config in enumerate(sorted({group.config for group in report.groups}))
+    }
 
 
 def draw_curves(report: Report) -> Any:
     """A Figure made without pyplot, which would need a display and keep global state."""
     games = list(dict.fromkeys(group.game_name for group in report.groups))
-    colours = colormaps["tab10"].colors
-    styles = {
-        config: {"color": colours[i % 10], "marker": _MARKERS[i // 10 % 5], "markersize": 4}
-        for i, config in enumerate(sorted({group.config for group in report.groups}))
-    }
+    styles = config_styles(report)
     columns = len(games) if len(games) <= 3 else math.ceil(math.sqrt(len(games)))
     rows = math.ceil(len(games) / columns)
     figure = Figure(figsize=(1.5 + 4.2 * columns, 0.6 + 3.2 * rows), layout="constrained")
@@ -42,27 +53,41 @@ def draw_curves(report: Report) -> Any:
         longest: dict[str, int] = {}
         for group in (group for group in report.groups if group.game_name == game):
             shorter = group.final.updates < longest.setdefault(group.config, group.final.updates)
-            _draw_group(axes, group, {**styles[group.config], "linestyle": ":" if shorter else "-"})
+            draw_curve(
+                axes, group.curve, {**styles[group.config], "linestyle": ":" if shorter else "-"}
+            )
             if shorter:
                 legend["shorter runs"] = Line2D([], [], color="grey", linestyle=":")
-        axes.set(title=_literal(game), xlabel="Updates", ylabel="Score")
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-    figure.legend(
-        legend.values(), map(_literal, legend), loc="center left", bbox_to_anchor=(1, 0.5)
-    ).set_frame_on(False)
+        if game in report.logged_scores:
+            logged = report.logged_scores[game]
+            legend["logged play"] = axes.axhline(logged, color="black", linestyle="--", linewidth=1)
+        axes.set(title=literal(game), ylabel="Score")
+        against_updates(axes)
+    add_legend(figure, legend)
     title = f"Interquartile mean over seeds, with {CONFIDENCE:.0%} bootstrap intervals"
     figure.suptitle(title, fontsize="medium")
     return figure
 
 
-def _draw_group(axes: Any, group: Group, style: dict[str, Any]) -> None:
-    updates = [point.updates for point in group.curve]
-    means = [point.iqm for point in group.curve]
+def add_legend(figure: Any, lines: Mapping[str, Any]) -> None:
+    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+    figure.legend(lines.values(), map(literal, lines), frameon=False, **place)
+
+
+def against_updates(axes: Any) -> None:
+    axes.set(xlabel="Updates", xlim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+
+
+def draw_curve(axes: Any, curve: Sequence[Point], style: dict[str, Any]) -> None:
+    updates, means = [point.updates for point in curve], [point.iqm for point in curve]
+    if updates == [0]:  # a policy that was not trained here, such as random play
+        axes.axhline(means[0], color=style["color"], linewidth=1)
+        return
     axes.plot(updates, means, markevery=math.ceil(len(updates) / 12), **style)
-    if intervals := [point.interval for point in group.curve if point.interval]:
+    if intervals := [point.interval for point in curve if point.interval]:
         low, high = zip(*intervals, strict=True)
         if len(updates) == 1:  # a band would have no width
             axes.vlines(updates, low, high, color=style["color"], alpha=0.4, linewidth=3)
@@ -70,6 +95,6 @@ def _draw_group(axes: Any, group: Group, style: dict[str, Any]) -> None:
             axes.fill_between(updates, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Matplotlib would read what is between dollar signs as mathematics."""
     return text.replace("$", r"\$")

@@ -50,7 +50,7 @@ def run_sweep(
 
 def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Path) -> None:
     """Prints the table of the finished runs, and saves it and their curves in `base_dir`."""
-    from offline_replay.experiments.report_curves import save_curves
+    from offline_replay.experiments.report_curves import draw_curves, save_picture
 
     failed = [job for job, end in zip(jobs, outcomes, strict=True) if end.status is Status.FAILED]
     finished = [job.folder for job in jobs if job not in failed]
@@ -64,7 +64,7 @@ def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Pat
     report.notes.extend(f"{job} failed, and is left out." for job in failed)
     print(table := as_markdown(report), flush=True)
     (base_dir / "report.md").write_text(table + "\n", encoding="utf-8")
-    save_curves(report, base_dir / "curves.png")
+    save_picture(draw_curves(report), base_dir / "curves.png")
     _say(f"Wrote report.md and curves.png in {base_dir}")
 
 

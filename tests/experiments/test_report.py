@@ -51,6 +51,8 @@ def test_table_has_a_row_for_each_game_and_config(runs, capsys):
         "| n/a          |",
         "| Seaquest | cql    |   2,000 | 0              | 2000                     |  2000 "
         "| n/a          |",
+        "",
+        "- Each run's score is the mean of its last evaluation.",
     ]
     with Image.open("curves.png") as picture:
         assert picture.format == "PNG"

@@ -1,0 +1,96 @@
+"""Each config's normalised scores, summed up across games."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from offline_replay.errors import UsageError
+from offline_replay.experiments.references import References
+from offline_replay.experiments.report import Group, Point, Report
+from offline_replay.experiments.score_statistics import AGGREGATES, Games, interval, resampled
+
+_RESAMPLES_A_POINT = 2_000  # a curve may have 200 points, each of 60 games
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # None where no game has a second seed
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregate:
+    config: str
+    scores: dict[str, list[float]]  # normalised, for each game and seed
+    estimates: dict[str, Estimate]  # by the names in AGGREGATES
+    curve: list[Point]  # of the IQM, where every run of every game was evaluated
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    references: References
+    games: list[str]
+    left_out: dict[str, str]  # the reason, for each game
+    aggregates: list[Aggregate]
+    notes: list[str]
+
+
+def compare(report: Report, references: References, seed: int = 0) -> Comparison:
+    """Every config is judged on the same games, by its longest runs in each."""
+    by_config, left_out = report.longest(), {}
+    for game in dict.fromkeys(group.game_name for group in report.groups):
+        if references.span(game) is None:
+            left_out[game] = (
+                f"no score of {references.name} is known that differs from random play's"
+            )
+        elif lacking := [config for config, groups in by_config.items() if game not in groups]:
+            left_out[game] = f"it has no run of {', '.join(lacking)}"
+    games = sorted({game for groups in by_config.values() for game in groups} - {*left_out})
+    notes = [f"{game} is left out across games: {why}." for game, why in left_out.items()]
+    if not games:
+        raise UsageError(
+            f"No game can be normalised. {' '.join(notes[:3])} Give --normalize a CSV file or a "
+            "label, as in label:dqn, and name only runs that share their games."
+        )
+    spans = {game: span for game in games if (span := references.span(game))}
+    if unknown := [game for game in games if game not in references.random]:
+        notes.append(
+            f"Random play's score is not known for {', '.join(unknown)}, and is taken as 0."
+        )
+    for config, groups in by_config.items():
+        if len({len(groups[game].runs) for game in games}) > 1:
+            notes.append(
+                f"{config} has more seeds in some games, which weigh more in its IQM and gap."
+            )
+        if len({groups[game].final.updates for game in games}) > 1:
+            notes.append(f"{config} made more updates in some games than in others.")
+    aggregates = [_aggregate(config, groups, spans, seed) for config, groups in by_config.items()]
+    aggregates.sort(key=lambda aggregate: -aggregate.estimates["iqm"].value)
+    return Comparison(references, games, left_out, aggregates, notes)
+
+
+def _aggregate(
+    config: str, groups: Mapping[str, Group], spans: Mapping[str, tuple[float, float]], seed: int
+) -> Aggregate:
+    def normalised(points: Mapping[str, Point]) -> Games:
+        return [
+            (np.array(points[g].scores) - low) / (high - low) for g, (low, high) in spans.items()
+        ]
+
+    final = normalised({game: groups[game].final for game in spans})
+    again = resampled(final, seed)
+    estimates = {name: _estimate(name, final, again) for name in AGGREGATES}
+    curves = {game: {point.updates: point for point in groups[game].curve} for game in spans}
+    curve = []
+    for updates in sorted(set.intersection(*map(set, curves.values()))):
+        scores = normalised({game: points[updates] for game, points in curves.items()})
+        iqm = _estimate("iqm", scores, resampled(scores, seed, _RESAMPLES_A_POINT))
+        curve.append(Point(updates, np.concatenate(scores).tolist(), iqm.value, iqm.interval))
+    by_game = {game: scores.tolist() for game, scores in zip(spans, final, strict=True)}
+    return Aggregate(config, by_game, estimates, curve)
+
+
+def _estimate(name: str, games: Games, resamples: Games) -> Estimate:
+    statistic, has_seeds = AGGREGATES[name], any(len(scores) > 1 for scores in games)
+    return Estimate(float(statistic(games)), interval(statistic(resamples)) if has_seeds else None)
