@@ -34,10 +34,11 @@ def run_demo(
     """Writes summary.json and learning_curves.png. Run again, it goes on where it stopped."""
     seed = require_play_settings(None, seed)
     require_positive(steps=steps // 2, episodes=episodes)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     spawn = multiprocessing.get_context("spawn")
     with (
-        ProcessPoolExecutor(1, spawn, _keep_to_half_the_cores, (0,)) as first,
-        ProcessPoolExecutor(1, spawn, _keep_to_half_the_cores, (1,)) as second,
+        ProcessPoolExecutor(1, spawn, _keep_to, (cores[0::2],)) as first,
+        ProcessPoolExecutor(1, spawn, _keep_to, (cores[1::2],)) as second,
     ):
 
         def in_both(job: Callable[..., list[float]], *args: Any) -> list[list[float]]:
@@ -56,7 +57,7 @@ def run_demo(
         in_both(_train, base_dir, seed, bindings)
         print(f"3/3 Playing {episodes} new games with each final agent", flush=True)
         random = second.submit(_play_randomly, seed, episodes)
-        cql, dqn = in_both(_score, base_dir, seed, episodes)
+        cql, dqn = in_both(_score, base_dir, seed, episodes, cores)
 
     scores = {"random": random.result(), "behaviour": logged[0] + logged[1], "dqn": dqn, "cql": cql}
     means = {name: statistics.fmean(games) for name, games in scores.items()}
@@ -71,10 +72,10 @@ def run_demo(
     return summary
 
 
-def _keep_to_half_the_cores(worker: int) -> None:
+def _keep_to(cores: list[int]) -> None:
     """JAX starts a thread for every core that it sees, and two such processes slow each other."""
-    if hasattr(os, "sched_getaffinity") and len(cores := sorted(os.sched_getaffinity(0))) > 1:
-        os.sched_setaffinity(0, cores[worker::2])
+    if cores:
+        os.sched_setaffinity(0, cores)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that they share a GPU
 
 
@@ -113,9 +114,10 @@ def _train(worker: int, base_dir: Path, seed: int, bindings: Sequence[str]) -> l
     return results.iterations[-1].eval_returns
 
 
-def _score(worker: int, base_dir: Path, seed: int, episodes: int) -> list[float]:
+def _score(worker: int, base_dir: Path, seed: int, episodes: int, cores: list[int]) -> list[float]:
     from offline_replay.training.trained_runs import load_policy
 
+    _keep_to(cores)  # One agent's games are far longer, so its emulators get every core.
     policy = load_policy(base_dir / _AGENTS[worker])
     return evaluate(policy, GAME, episodes, seed, show_progress=not worker).scores
 

@@ -11,14 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_positive
+from offline_replay.errors import (
+    DatasetError,
+    MissingFileError,
+    UsageError,
+    require_flags,
+    require_whole,
+)
 from offline_replay.formats import games
 from offline_replay.system.arrays import Array
 from offline_replay.system.extras import import_opencv
 
 _ROM_SIZES = range(2 << 10, (64 << 10) + 1)
 _STICKINESS = 0.25
-_LARGEST_SCREEN = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +36,11 @@ class Preprocessing:
     screen_size: int = 84
 
     def __post_init__(self) -> None:
-        require_positive(frame_skip=self.frame_skip, screen_size=self.screen_size)
-        if self.screen_size > _LARGEST_SCREEN:
-            raise UsageError(f"screen_size is at most {_LARGEST_SCREEN}, not {self.screen_size}.")
-        for name in ("sticky_actions", "terminal_on_life_loss"):
-            if getattr(self, name) not in (True, False):
-                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        require_whole("frame_skip", self.frame_skip, 1, 1000)
+        require_whole("screen_size", self.screen_size, 1, 1024)
+        require_flags(
+            sticky_actions=self.sticky_actions, terminal_on_life_loss=self.terminal_on_life_loss
+        )
 
     @classmethod
     def for_task(cls, is_atari: bool, sticky_actions: bool | None) -> Preprocessing:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import UsageError
+from offline_replay.errors import UsageError, require_flags
 from offline_replay.formats import games
 from offline_replay.play.atari import AtariGame, Preprocessing
 
@@ -25,12 +25,13 @@ class Task:
     full_action_set: bool = False
 
     @classmethod
-    def named(cls, name: str, full_action_set: bool = False) -> Task:
+    def named(cls, name: str, full_action_set: bool | None = False) -> Task:
         """From a user's spelling."""
         if not isinstance(name, str) or not name:
             raise UsageError(
                 f"Name a game, such as Breakout, or a task, such as CartPole-v1, not {name!r}."
             )
+        require_flags(full_action_set=full_action_set)
         return cls(games.find_game(name) or name, bool(full_action_set))
 
     @property
@@ -51,6 +52,11 @@ class GymnasiumTask:
                 f"{name!r} is not an ALE game, and Gymnasium cannot make it: {error} "
                 "Use a name such as Breakout, MsPacman or CartPole-v1."
             ) from None
+        if isinstance(self.environment.observation_space, gymnasium.spaces.Dict):
+            raise UsageError(
+                f"The observations of {name} are dictionaries. Register it with a wrapper that "
+                "makes them arrays, such as FlattenObservation."
+            )
         self.action_space = self.environment.action_space
         self.observation_space = self.environment.observation_space
         self.name, self.game_over = name, False
@@ -72,6 +78,8 @@ class GymnasiumTask:
 def open_environment(
     task: Task, rom: str | os.PathLike[str] | None, preprocessing: Preprocessing
 ) -> Environment:
+    if not (rom is None or isinstance(rom, str | os.PathLike)):
+        raise UsageError(f"rom must be the path of a file, not {rom!r:.80}.")
     if task.is_atari:
         path = None if rom is None else str(Path(rom).expanduser().absolute())
         return AtariGame(task.name, task.full_action_set, path, preprocessing)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import numbers
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_replay.errors import UsageError, require_positive
+from offline_replay.errors import (
+    UsageError,
+    require_flags,
+    require_number,
+    require_positive,
+    require_whole,
+)
 from offline_replay.play import environments
 from offline_replay.play.atari import AtariGame
 from offline_replay.play.environments import Environment
@@ -24,7 +29,6 @@ from offline_replay.system.resources import core_count
 
 NUM_ENVS, MAX_STEPS = 16, 27_000
 EVALUATING, RECORDING = 2, 3  # the last words of their seeds, so that they play other episodes
-_MOST_ENVS, _DEEPEST_STACK = 1024, 1024
 _WORTH_A_PROCESS = 4000  # steps
 
 
@@ -48,25 +52,18 @@ class Rules:
     channels_first: bool = False
 
     def __post_init__(self) -> None:
-        require_stack_size(self.stack_size)
-        require_play_settings(self.epsilon, 0)
+        require_whole("stack_size", self.stack_size, 1, 1024)
+        require_number("epsilon", self.epsilon, 0, 1)
+        require_flags(channels_first=self.channels_first)
         if self.max_steps is not None:
             require_positive(max_steps_per_episode=self.max_steps)
 
 
 def require_play_settings(epsilon: float | None, seed: int) -> int:
     """Returns the seed as a plain int, which JSON and Gymnasium need."""
-    if epsilon is not None and not (isinstance(epsilon, numbers.Real) and 0 <= float(epsilon) <= 1):
-        raise UsageError(f"epsilon must be from 0 to 1, not {epsilon!r}.")
-    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 1 << 31:
-        raise UsageError(f"seed must be a whole number from 0 to {(1 << 31) - 1}, not {seed!r}.")
-    return int(seed)
-
-
-def require_stack_size(stack_size: int) -> None:
-    require_positive(stack_size=stack_size)
-    if stack_size > _DEEPEST_STACK:
-        raise UsageError(f"stack_size is at most {_DEEPEST_STACK}, not {stack_size}.")
+    if epsilon is not None:
+        require_number("epsilon", epsilon, 0, 1)
+    return require_whole("seed", seed, 0, (1 << 31) - 1)
 
 
 def episode_seeds(seed: Sequence[int], number: int) -> list[int]:
@@ -119,12 +116,9 @@ class Arena:
     """
 
     def __init__(self, environment: Environment, num_envs: int | None = None) -> None:
-        num_envs = NUM_ENVS if num_envs is None else num_envs
-        require_positive(num_envs=num_envs)
-        if num_envs > _MOST_ENVS:
-            raise UsageError(f"num_envs is at most {_MOST_ENVS}, not {num_envs}.")
+        num_envs = require_whole("num_envs", NUM_ENVS if num_envs is None else num_envs, 1, 1024)
         self.environment = environment
-        self._num_envs = int(num_envs) if environments.is_ours(environment) else 1
+        self._num_envs = num_envs if environments.is_ours(environment) else 1
         self._here = Host(environment)
         self._workers: list[Worker] = []
         weakref.finalize(self, _close_all, self._workers)

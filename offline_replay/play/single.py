@@ -15,10 +15,10 @@ from offline_replay.play.environments import Environment, Task
 from offline_replay.play.playing import (
     EVALUATING,
     MAX_STEPS,
+    Rules,
     Stack,
     episode_seeds,
     require_play_settings,
-    require_stack_size,
 )
 from offline_replay.system.arrays import Array
 
@@ -55,30 +55,33 @@ def make_environment(
     """
     task = Task.named(game, full_action_set)
     stack_size = (4 if task.is_atari else 1) if stack_size is None else stack_size
-    require_stack_size(stack_size)
     require_positive(max_steps_per_episode=max_steps_per_episode)
     seed = int(np.random.default_rng().integers(1 << 31)) if seed is None else seed
-    seed = require_play_settings(None, seed)
+    entropy = (require_play_settings(None, seed), 0, EVALUATING)
+    rules = Rules(entropy, 0.0, stack_size, max_steps_per_episode, channels_first)
     preprocessing = Preprocessing.for_task(task.is_atari, sticky_actions)
     inner = environments.open_environment(task, rom, preprocessing)
-    return _Stacked(inner, seed, stack_size, 0 if channels_first else -1, max_steps_per_episode)
+    return _Stacked(inner, rules)
 
 
 class _Stacked(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
     render_mode = "rgb_array"
 
-    def __init__(self, inner: Environment, seed: int, size: int, axis: int, max_steps: int) -> None:
-        self._inner, self._size, self._axis, self._max_steps = inner, size, axis, max_steps
-        self._seed, self._episode = seed, 0
-        self._steps_left = 0
+    def __init__(self, inner: Environment, rules: Rules) -> None:
+        self._inner, self._rules = inner, rules
+        self._axis = axis = 0 if rules.channels_first else -1
+        self._seed, self._episode, self._steps_left = rules.seed[0], 0, 0
         self.action_space, self.ale = inner.action_space, environments.emulator(inner)
         # The box holds 0, because a stack starts with zeros.
         first = environments.start_episode(inner, 0)
         box = inner.observation_space
         bounds = getattr(box, "low", 0), getattr(box, "high", getattr(box, "n", np.inf))
         low, high = (np.resize(bound, first.shape) for bound in bounds)
-        stacked = (np.stack([b] * size, axis) for b in (np.minimum(low, 0), np.maximum(high, 0)))
+        stacked = (
+            np.stack([b] * rules.stack_size, axis)
+            for b in (np.minimum(low, 0), np.maximum(high, 0))
+        )
         self.observation_space = gymnasium.spaces.Box(*stacked, dtype=first.dtype)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, Any]:
@@ -86,8 +89,10 @@ class _Stacked(gymnasium.Env):
             self._seed, self._episode = require_play_settings(None, seed), 0
         super().reset(seed=None if seed is None else self._seed)
         own_seed, _ = episode_seeds((self._seed, 0, EVALUATING), self._episode)
-        self._stack = Stack(environments.start_episode(self._inner, own_seed), self._size)
-        self._episode, self._steps_left = self._episode + 1, self._max_steps
+        self._stack = Stack(
+            environments.start_episode(self._inner, own_seed), self._rules.stack_size
+        )
+        self._episode, self._steps_left = self._episode + 1, self._rules.max_steps or MAX_STEPS
         return self._state(), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, Any]:

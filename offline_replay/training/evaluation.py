@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import numbers
 import os
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from offline_replay.errors import DatasetError, UsageError, require_positive, warn
+from offline_replay.errors import DatasetError, UsageError, require_positive, require_whole, warn
 from offline_replay.play.atari import Preprocessing
 from offline_replay.play.environments import Environment, Task, open_environment
 from offline_replay.play.playing import (
@@ -129,7 +128,7 @@ def evaluate(
         own[0] if epsilon is None else epsilon,
         stack_size or own[1],
         max_steps_per_episode or _step_limit(run),
-        bool(channels_first),
+        channels_first,
     )
     with (
         contextlib.closing(Arena(environment, num_envs)) as arena,
@@ -172,7 +171,7 @@ def evaluate_run(
     """The command: scores a checkpoint on each of its games, and saves the scores in the run."""
     from offline_replay.training.trained_runs import load_policy
 
-    if settings["video"] is not None:
+    if settings["video"] is not None:  # before the slow imports
         check_video_path(settings["video"])
     policy = load_policy(run, iteration, seed=settings["seed"])
     assert policy.run is not None
@@ -190,8 +189,8 @@ def _checked_destination(
 ) -> Path | None:
     if label is not None and not (isinstance(label, str) and label.strip()):
         raise UsageError(f"label must be some text, not {label!r}.")
-    if updates is not None and not (isinstance(updates, numbers.Integral) and updates >= 0):
-        raise UsageError(f"updates must be a whole number of at least 0, not {updates!r}.")
+    if updates is not None:
+        require_whole("updates", updates)
     if base_dir is None and (label is not None or updates is not None):
         raise UsageError("label and updates describe saved scores. Give a base_dir to save them.")
     return None if base_dir is None else scores_folder(base_dir)
@@ -207,7 +206,7 @@ def _set_up(
     if run is not None:
         chosen = run.task(game, full_action_set)
         return chosen, run.environment(chosen, rom, sticky_actions)
-    task = Task.named(game, bool(full_action_set))
+    task = Task.named(game, full_action_set)
     return task, open_environment(task, rom, Preprocessing.for_task(task.is_atari, sticky_actions))
 
 

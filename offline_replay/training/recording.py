@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from offline_replay.dataset.episode import Episode
-from offline_replay.errors import DatasetError, UsageError, require_positive
+from offline_replay.errors import DatasetError, UsageError, require_flags, require_positive
 from offline_replay.formats.writing import publishing
 from offline_replay.formats.writing.writer import ReplayWriter
 from offline_replay.play.environments import Environment, Task
@@ -67,6 +67,7 @@ def record(
         record("data/Pong/1", "Pong", steps=10_000)
     """
     require_positive(steps=steps, max_steps_per_episode=max_steps_per_episode)
+    require_flags(clip_rewards=clip_rewards)
     policy = _checked_policy(policy, checkpoint)
     if epsilon is not None and policy == "random":
         raise UsageError("epsilon has no effect on the random policy. Choose another, or omit it.")
