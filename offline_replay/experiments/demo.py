@@ -23,6 +23,7 @@ from offline_replay.training.results import read_results
 
 GAME = "Breakout"
 _AGENTS = ("cql", "dqn")  # One worker each. The first shows its progress.
+_ITERATIONS = 3  # CQL has learnt by then. The overlay's fourth is for slower learners.
 _NAMES = {"random": "Random play", "behaviour": "Logged play", "dqn": "DQN", "cql": "CQL"}
 _COLOURS = {"random": "0.6", "behaviour": "0.2", "dqn": "C1", "cql": "C0"}
 _RECORDING, _SUMMARY = Format("offline_replay.demo_recording", 1), Format("offline_replay.demo", 1)
@@ -105,7 +106,7 @@ def _train(worker: int, base_dir: Path, seed: int, bindings: Sequence[str]) -> l
     results = train(
         base_dir / agent,
         [f"offline_replay/configs/{name}.gin" for name in (agent, "overlays/demo")],
-        bindings,
+        [f"Runner.num_iterations = {_ITERATIONS}", *bindings],
         replay_dir=base_dir / "data" / GAME,
         seed=seed,
         label=agent,

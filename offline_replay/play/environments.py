@@ -155,8 +155,3 @@ def picture(environment: Environment) -> Any:
 
 def _innermost(environment: Environment) -> Any:
     return getattr(getattr(environment, "environment", None), "unwrapped", None)
-
-
-def seed_environment(environment: Environment, *entropy: int) -> None:
-    """For the runner, until it holds an Arena."""
-    environment.entropy = entropy

@@ -248,10 +248,3 @@ def _checked(actions: Array, space: Any) -> Array:
 def _close_all(workers: list[Worker]) -> None:
     while workers:
         workers.pop().close()
-
-
-def score_games(environment: Environment, agent: Any, **limits: Any) -> list[float]:
-    """For the runner, until it holds an Arena."""
-    rules = Rules(environment.entropy, max_steps=limits.pop("max_steps"))
-    player = OneAtATime(agent, environment.observation_space.shape)
-    return Arena(environment).scores(player, rules, **limits)

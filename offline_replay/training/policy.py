@@ -18,6 +18,8 @@ from offline_replay.system.arrays import Array
 if TYPE_CHECKING:
     from offline_replay.training.trained_runs import TrainedRun
 
+_NEAR_TIE = 2e-5  # of the largest value, which is about fifty times the rounding
+
 
 class Policy:
     """A trained agent. Call it with a batch of states, as sampled, for its greedy actions.
@@ -43,8 +45,7 @@ class Policy:
     def __call__(self, states: ArrayLike) -> Array:
         """The best action in each state."""
         if self.is_snapshot:
-            best: Array = self.action_values(states).argmax(axis=1)
-            return best
+            return self._greedy(self._fitted(states))
         with _configured(self), _evaluating(self.agent, 0.0):
             return np.array([self._replay(state) for state in self._fitted(states)], np.int64)
 
@@ -55,6 +56,16 @@ class Policy:
     def features(self, states: ArrayLike) -> Array:
         """The network's last hidden layer for each state, of shape (batch, features)."""
         return self._of_network("features", states)
+
+    def _greedy(self, states: Array) -> Array:
+        """XLA rounds differently at each batch size, so a near tie is settled on its own."""
+        values = self.action_values(states)
+        best: Array = values.argmax(axis=1)
+        scale = np.abs(np.nan_to_num(values, neginf=0)).max(axis=1, keepdims=True)
+        rivals = (values >= values.max(axis=1, keepdims=True) - _NEAR_TIE * scale).sum(axis=1)
+        for row in np.flatnonzero(rivals > 1) if len(states) > 1 else ():
+            best[row] = self.action_values(states[row : row + 1]).argmax()
+        return best
 
     def _of_network(self, name: str, states: ArrayLike) -> Array:
         if self._snapshot is None:

@@ -80,6 +80,14 @@ def test_a_policy_gives_the_chosen_checkpoints_actions_values_and_features(runs,
         policy(states[0])
 
 
+def test_rounding_at_another_batch_size_does_not_change_an_action(runs):
+    policy = load_policy(runs / "CartPole-v1")
+    policy.action_values = lambda states: np.array(
+        [[1, 1 + 1e-7 * (len(states) - 2)]] * len(states)
+    )
+    assert [policy(np.zeros((rows, 4, 1)))[-1] for rows in (1, 4)] == [0, 0]
+
+
 def test_the_callers_gin_configuration_is_neither_used_nor_changed(runs):
     with OwnConfig().in_force():
         load_gin(["dqn"], ["OfflineNetwork.hidden = (3,)", "AtariPreprocessing.screen_size = 9"])
