@@ -3,8 +3,9 @@
 import numpy as np
 from numba import carray
 
+from offline_replay.storage.adler import adler32
 from offline_replay.storage.packed_file import SEED_PERIOD
-from offline_replay.storage.patches import apply_record
+from offline_replay.storage.patches import apply_record, skip_to_scene
 from offline_replay.storage.stacking import (
     finish_streaming,
     is_atari_like,
@@ -33,7 +34,6 @@ _INDEX, _LAST_USED, _MEMORY, _RECORD, _BLOCK_END = range(5)
 _PART_WIDTH = 5
 
 DONE, NOT_AT_HAND, DAMAGED = range(3)
-_ADLER_MODULUS = 65_521
 _CACHE_LINE, _PREFETCH_BYTES = 64, 8192
 
 
@@ -210,7 +210,7 @@ def _checked_block(file: Array, slot: int) -> tuple[int, int]:
     if not 0 <= start < end <= file[INDEX_OFFSET] or end - start <= 4:
         return 0, 0
     address, size = file[ADDRESS] + start + 4, end - start - 4
-    checksum = _adler32(address, size, slot // file[BLOCK_ROWS] % SEED_PERIOD + 1)
+    checksum = adler32(address, size, slot // file[BLOCK_ROWS] % SEED_PERIOD + 1)
     return address, size if checksum == load32(address - 4) else 0
 
 
@@ -237,27 +237,13 @@ def _patch(file: Array, slot: int, parts: Array, part: int, row_bytes: int) -> b
     if before == 0:
         record, size = _checked_block(file, slot)
         end = record + size
-    frame = parts[part, _MEMORY]
-    for _ in range(index - reached):
+    frame, count = parts[part, _MEMORY], index - reached
+    if count > 1:
+        record, count = skip_to_scene(record, end, count)
+    for _ in range(count):
         record = apply_record(record, end, before, frame, row_bytes, file[DICTIONARY])
         before = frame
         if record == 0:
             return False
     parts[part, _RECORD], parts[part, _BLOCK_END] = record, end
     return True
-
-
-@compiled
-def _adler32(address: int, size: int, seed: int) -> int:
-    # As two plain sums, in pieces small enough for 32 bits, which the compiler vectorises.
-    low, high = seed, 0
-    for start in range(0, size, 4096):
-        piece = carray(pointer(address + start), min(4096, size - start), np.uint8)
-        total = weighted = np.uint32(0)
-        for position in range(len(piece)):
-            total = np.uint32(total + piece[position])
-            weighted = np.uint32(weighted + np.uint32(position) * piece[position])
-        low += int(total)
-        high = (high + low * len(piece) - int(weighted)) % _ADLER_MODULUS
-        low %= _ADLER_MODULUS
-    return high << 16 | low

@@ -129,7 +129,9 @@ def _encode(frames: Array, block_rows: int, learnt: _Learnt, out: Array) -> Arra
         frame = frames[row]
         distance = _distance(frame, frames[row - 1]) if row % block_rows else size + 1
         # Looking through the scenes takes longer than the rest, so small changes go without.
-        scene = _choose_scene(frame, sketch, distance, learnt) if distance > size // 8 else -1
+        # A scene may be a little further, since a reader then skips the records before it.
+        reach = distance + distance // 4
+        scene = _choose_scene(frame, sketch, reach, learnt) if distance > size // 8 else -1
         before = frames[row - 1] if scene < 0 else learnt.scenes[scene]
         copy(address_of(filled), address_of(before), 8 * size)
         address = _write_fills(address, frame, filled)

@@ -18,6 +18,8 @@ which is a whole frame kept in the file's dictionary. A block's first record nam
 The dictionary is the number of scenes in 8 bytes, the scenes, and then the words.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import carray
 
@@ -82,53 +84,116 @@ def _decode_block(block: Array, size: int, frames: Array, dictionary: int) -> in
     return -1
 
 
+class _Record(NamedTuple):
+    """Each of its three lists is an address and a count."""
+
+    scene: int  # -1 for the frame before
+    gap_bits: int
+    word_bits: int
+    first_fill: int
+    fills: int
+    first_token: int
+    tokens: int
+    first_literal: int
+    literals: int
+    following: int  # the next record's address, or 0 if this one runs past the end
+
+
+@compiled
+def _parse(address: int, end: int) -> _Record:
+    """It may read up to 8 bytes past `end`."""
+    first_fill, fills = address + 2, 0
+    if address < end and load8(address) == HAS_FILLS:
+        fills = load8(address + 1)
+        address = first_fill + fills * FILL_BYTES
+    if address >= end:
+        return _Record(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    widths = load8(address)
+    gap_bits, word_bits = MIN_BITS + (widths >> 4 & 7), MIN_BITS + (widths & 15)
+    scene = load8(address + 1) if widths & NAMES_SCENE else -1
+    tokens, address = _read_count(address + 1 + (scene >= 0))
+    literals, first_token = _read_count(address)
+    first_literal = first_token + (tokens * (gap_bits + word_bits) + 7 >> 3)
+    following = first_literal + literals * LITERAL_BYTES
+    return _Record(
+        scene, gap_bits, word_bits, first_fill, fills, first_token, tokens,
+        first_literal, literals, following if following <= end else 0,
+    )  # fmt: skip
+
+
+@compiled
+def skip_to_scene(address: int, end: int, count: int) -> tuple[int, int]:
+    """Of `count` records, the last that names a scene makes those before it needless.
+
+    Returns the address of the first record that is needed, and how many are.
+    """
+    first, needed = address, count
+    for left in range(count, 0, -1):
+        record = _parse(address, end)
+        if record.following == 0:
+            break
+        if record.scene >= 0:
+            first, needed = address, left
+        address = record.following
+    return first, needed
+
+
 @compiled
 def apply_record(
-    record: int, end: int, before: int, frame: int, row_bytes: int, dictionary: int
+    address: int, end: int, before: int, frame: int, row_bytes: int, dictionary: int
 ) -> int:
     """Writes `frame`, given the frame `before`, which may be the same memory or 0 for none.
 
     All but `row_bytes` are addresses. Returns that of the next record, or 0 if this one is
     impossible or runs past `end`. It may read up to 8 bytes past `end`.
     """
-    first_fill, fills = record + 2, 0
-    if record < end and load8(record) == HAS_FILLS:
-        fills = load8(record + 1)
-        record = first_fill + fills * FILL_BYTES
-    if record >= end:
-        return 0
-    widths, scenes = load8(record), load64(dictionary)
-    gap_bits, word_bits = MIN_BITS + (widths >> 4 & 7), MIN_BITS + (widths & 15)
-    record += 1
-    if widths & NAMES_SCENE:
-        before = dictionary + 16 + load8(record) * row_bytes if load8(record) < scenes else 0
-        record += 1
-    tokens, record = _read_count(record)
-    literals, record = _read_count(record)
-    first_literal = record + (tokens * (gap_bits + word_bits) + 7 >> 3)
-    following: int = first_literal + literals * LITERAL_BYTES
-    if before == 0 or following > end or 1 << word_bits > load64(dictionary + 8):
+    record, scenes = _parse(address, end), load64(dictionary)
+    if record.scene >= 0:
+        before = dictionary + 16 + record.scene * row_bytes if record.scene < scenes else 0
+    if before == 0 or record.following == 0 or 1 << record.word_bits > load64(dictionary + 8):
         return 0
     if before != frame:
         copy(frame, before, row_bytes)
-
-    for fill in range(fills):
-        address = first_fill + fill * FILL_BYTES
+    for fill in range(record.fills):
+        address = record.first_fill + fill * FILL_BYTES
         length = load8(address + 2)
         fill_bytes(frame + min(load16(address), row_bytes - length), length, load8(address + 3))
-    words = dictionary + 16 + scenes * row_bytes
-    jump, last = (1 << gap_bits) - 1, row_bytes // 8 - 1
-    place = bit = 0
-    for _ in range(tokens):
-        token = load64(record + (bit >> 3)) >> (bit & 7)
-        gap, number = token & jump, token >> gap_bits & (1 << word_bits) - 1
-        place += number if gap == jump else gap
-        store64(frame + 8 * min(place, last), load64(words + 8 * number))
-        bit += gap_bits + word_bits
-    for literal in range(literals):
-        address = first_literal + literal * LITERAL_BYTES
+    if not _apply_tokens(record, frame, row_bytes // 8, dictionary + 16 + scenes * row_bytes):
+        return 0
+    for literal in range(record.literals):
+        address = record.first_literal + literal * LITERAL_BYTES
         store32(frame + min(load16(address), row_bytes - 4), load32(address + 2))
-    return following
+    return record.following
+
+
+@compiled
+def _apply_tokens(record: _Record, frame: int, size: int, words: int) -> bool:
+    """Whether they all fall inside the frame, which has `size` words."""
+    token_bits = record.gap_bits + record.word_bits
+    first, place, bit = record.first_token, 0, 0
+    for _ in range(record.tokens // 2):  # two take at most 56 bits, so one load gives both
+        bits = load64(first + (bit >> 3)) >> (bit & 7)
+        earlier, earlier_word = _read_token(record, bits, place, words)
+        place, word = _read_token(record, bits >> token_bits, earlier, words)
+        if place >= size:
+            return False
+        store64(frame + 8 * earlier, earlier_word)
+        store64(frame + 8 * place, word)
+        bit += 2 * token_bits
+    if record.tokens % 2:
+        place, word = _read_token(record, load64(first + (bit >> 3)) >> (bit & 7), place, words)
+        if place >= size:
+            return False
+        store64(frame + 8 * place, word)
+    return True
+
+
+@compiled
+def _read_token(record: _Record, bits: int, place: int, words: int) -> tuple[int, int]:
+    """The place that the token at the bottom of `bits` moves on to, and the word for it."""
+    jump = (1 << record.gap_bits) - 1
+    gap, number = bits & jump, bits >> record.gap_bits & (1 << record.word_bits) - 1
+    return place + (number if gap == jump else gap), load64(words + 8 * number)
 
 
 @compiled

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offline_replay import DatasetWarning
-from offline_replay.storage import cache, dictionaries, gather, patch_encoder
+from offline_replay.storage import cache, dictionaries, patch_encoder
+from offline_replay.storage.adler import adler32
 from offline_replay.storage.frame_store import FrameStore
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.patch_encoder import PatchEncoder
-from offline_replay.storage.patches import PatchDictionary, apply_record
+from offline_replay.storage.patches import PatchDictionary, apply_record, skip_to_scene
 from offline_replay.training.recording import record
 from tests.handmade import flip_bit
 from tests.storage.scenes import arcade, horizon, stored
@@ -140,6 +141,8 @@ def test_a_forged_record_writes_only_inside_its_frame():
         start, end = block.ctypes.data, block.ctypes.data + len(block) - 8
         following = apply_record(start, end, 0, memory.ctypes.data + 64, size, dictionary.address)
         assert following == 0 or start < following <= end
+        first, needed = skip_to_scene(start, end, 3)
+        assert start <= first < end and 1 <= needed <= 3
         outcomes.add(following == 0)
     assert outcomes == {False, True}
     assert (memory[:64] == 0xA5).all() and (memory[64 + size :] == 0xA5).all()
@@ -158,6 +161,9 @@ def test_a_forged_record_writes_only_inside_its_frame():
         ([0xFF, 2, 0, 0, 9, 7, 0x83, 0, 0, 0], False),  # fills, and nothing after them
         ([0xFF, 0, 0xFF, 0, 0, 0], False),  # fills twice
         ([0xFF], False),
+        ([0x83, 0, 1, 0, 0xFF, 1], True),  # a jump to the last of the 64 words
+        ([0x83, 0, 2, 0, 0xFF, 3, 0], False),  # and one word further
+        ([0x83, 0, 3, 0, 0xFF, 1, 4, 0], False),
     ],
 )
 def test_a_record_that_would_read_out_of_bounds_is_refused(record, is_sound):
@@ -165,6 +171,14 @@ def test_a_record_that_would_read_out_of_bounds_is_refused(record, is_sound):
     block, frame = np.array(record + [0] * 8, np.uint8), np.empty(512, np.uint8)
     start, end = block.ctypes.data, block.ctypes.data + len(record)
     assert apply_record(start, end, 0, frame.ctypes.data, 512, dictionary.address) == end * is_sound
+
+
+def test_only_the_records_since_the_last_scene_are_needed():
+    scene, change = [0x83, 0, 0, 0], [0xFF, 1, 0, 0, 9, 7, 0x03, 0, 0]
+    block = np.array(scene + change + scene + change + [0] * 8, np.uint8)
+    start, end = block.ctypes.data, block.ctypes.data + len(block) - 8
+    found = [skip_to_scene(start, end, count) for count in (1, 2, 3, 4)]
+    assert found == [(start, 1), (start, 2), (start + 13, 1), (start + 13, 2)]
 
 
 @pytest.mark.parametrize("content", [b"", bytes(12), (2).to_bytes(8, "little") + bytes(512)])
@@ -177,7 +191,7 @@ def test_a_dictionary_of_an_impossible_size_is_refused(content):
 def test_the_checksum_is_zlibs(size):
     for data in (np.full(size, 255, np.uint8), np.random.default_rng(0).bytes(size)):
         data = np.frombuffer(data, np.uint8)
-        assert gather._adler32(data.ctypes.data, size, 65_520) == zlib.adler32(data, 65_520)
+        assert adler32(data.ctypes.data, size, 65_520) == zlib.adler32(data, 65_520)
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +226,8 @@ def test_the_emulators_frames_are_patched_and_small(tmp_path, game, times_gzip):
     with gzip.open(tmp_path / "play/replay_logs/$store$_observation_ckpt.0.gz") as file:
         frames = np.load(file)
     file = stored(tmp_path / "frames.gz", frames)
-    assert np.array_equal(FrameStore([file], np.array([0])).read(np.arange(len(frames))), frames)
+    order = np.random.default_rng(0).permutation(len(frames))
+    assert np.array_equal(FrameStore([file], np.array([0])).read(order), frames[order])
     assert file.file.description.codec == "patches"
     assert file.file.path.stat().st_size <= times_gzip * file.source.size()
     assert file.file.content_checksum() == zlib.crc32(frames)
