@@ -41,6 +41,12 @@ def train_online(
                 "FixedReplayRunner is for `offline-replay train`. Leave out the configs that bind "
                 "it, and bind Runner and create_agent.agent_name."
             )
+        uses_data = offline_to_online.wants_fixed_share() or agent_buffer.binds_our_buffer()
+        if bound("FixedReplayBuffer", "data_dir") is not None and not uses_data:
+            raise UsageError(
+                "FixedReplayBuffer.data_dir is bound, but nothing would be sampled from it. Bind "
+                "OfflineToOnline.fixed_share, as in 0.25."
+            )
         if checkpoints.saved_iterations(folder):
             remedy = "Choose another --base_dir, and bind OfflineToOnline.init_checkpoint_dir"
             raise DatasetError(folder, "it holds an offline run", remedy)

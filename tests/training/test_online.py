@@ -168,6 +168,8 @@ def test_the_online_verb_runs_dopamines_runner_and_train_refuses_its_settings(
     gin.clear_config()
     assert main([*command, "Runner.num_iterations = 1"]) == 1
     assert "Bind create_agent.agent_name" in capsys.readouterr().err
+    assert main([*command, *bindings(data, share=None)]) == 1
+    assert "Bind OfflineToOnline.fixed_share" in capsys.readouterr().err
     for files in ("dqn cartpole", "jax_dqn"):
         with pytest.raises(UsageError, match="offline-replay online"):
             train_briefly(
@@ -177,6 +179,18 @@ def test_the_online_verb_runs_dopamines_runner_and_train_refuses_its_settings(
                 "OfflineToOnline.fixed_share = 0.5",
                 game="CartPole-v1",
             )
+
+
+@pytest.mark.parametrize(
+    ("share", "binding"),
+    [
+        (1, "OfflineToOnline.buffer = @OnlyOnes"),
+        (None, "WrappedReplayBuffer.wrapped_memory = @OnlyOnes()"),
+    ],
+)
+def test_a_subclass_of_the_buffer_is_obeyed_inside_an_agent(data, share, binding):
+    configure(data, binding, share=share)
+    assert JaxDQNAgent(2)._replay.sample(30).action.all()
 
 
 def test_extra_columns_reach_a_stock_agent(data):
@@ -191,7 +205,7 @@ def test_extra_columns_reach_a_stock_agent(data):
     assert np.array_equal(jax.jit(lambda batch: batch.tripled)(element), 3 * element.action)
 
 
-def test_sac_is_served_and_ppo_is_refused(tmp_path):
+def test_sac_is_served_and_ppo_is_refused(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     with ReplayWriter(tmp_path, stack_size=1) as writer:
         writer.add_episode(rng.normal(size=(30, 3)), rng.uniform(-1, 1, (30, 2)), np.ones(30))
@@ -201,8 +215,10 @@ def test_sac_is_served_and_ppo_is_refused(tmp_path):
         PPOAgent((2,), **task)
     with pytest.raises(UsageError, match=r"action_shape \(1,\), but the data has \(2,\)"):
         SACAgent((1,), **task)
-    agent = SACAgent((2,), num_layers=1, hidden_units=4, gamma=0.5, **task)
-    before = jax.tree.leaves(agent.network_params)
-    agent._train_step()
-    assert agent._replay.memory._gamma == 0.5
-    assert not all(map(np.array_equal, before, jax.tree.leaves(agent.network_params)))
+    # Compiling its networks takes far longer than the rest, and they never meet the buffer.
+    monkeypatch.setattr(SACAgent, "_build_networks_and_optimizer", lambda agent: None)
+    agent = SACAgent((2,), gamma=0.5, update_horizon=2, **task)
+    assert agent._replay.add_count > agent.min_replay_history  # or it would skip training
+    agent._sample_from_replay_buffer()
+    assert agent.replay_elements["action"].shape == (32, 2)
+    assert 1.5 in agent.replay_elements["reward"]

@@ -16,7 +16,8 @@ from offline_replay.training.results import read_results
 from offline_replay.training.trained_runs import load_policy
 from tests.training.runs import BRIEFLY, moved, python, train_briefly, train_command
 
-TENSORFLOW = ["tf_dqn", "tf_rainbow", "tf_iqn"]
+# DQN goes last, because building it would hide the need of the others for graph mode.
+TENSORFLOW = ["tf_iqn", "tf_rainbow", "tf_dqn"]
 JAX = ["jax_dqn", "jax_quantile", "jax_rainbow", "jax_iqn", "jax_full_rainbow"]
 PRIORITIZED = {"tf_rainbow", "jax_quantile", "jax_rainbow", "jax_full_rainbow"}
 GAME = "atari_lib.create_atari_environment.game_name = 'Breakout'"
@@ -65,15 +66,15 @@ def test_every_stock_config_is_listed_here():
     assert {file.stem for file in (SHIPPED / "stock").iterdir()} == {*TENSORFLOW, *JAX}
 
 
-@pytest.mark.parametrize("name", TENSORFLOW)
-def test_tensorflow_agent(name, breakout, cartpole, tmp_path):
+def tensorflow_commands(name, run, breakout, cartpole):
+    """Each with its exit code. The agent is trained, resumed and evaluated."""
     owner = "DQNAgent" if name == "tf_dqn" else "RainbowAgent"
     sync = f"{owner}.target_update_period = 4"
-    command = train_command(tmp_path, breakout, f"configs/stock/{name}.gin", GAME, sync)
-    # The agent is the first thing that the process builds. It is then resumed, and evaluated.
-    commands = [[*command, "--gin_bindings=FixedReplayRunner.num_iterations=1"], command]
-    commands += [["evaluate", str(tmp_path), "--episodes=1"]]
-    if on_vectors := name != "tf_iqn":  # Dopamine has no IQN network for them.
+    command = train_command(run, breakout, f"configs/stock/{name}.gin", GAME, sync)
+    yield [*command, "--gin_bindings=FixedReplayRunner.num_iterations=1"], 0
+    yield command, 0
+    yield ["evaluate", str(run), "--episodes=1"], 0
+    if name != "tf_iqn":  # Dopamine has no IQN network for vectors.
         as_bytes = [
             "import dopamine.discrete_domains.legacy_networks",
             f"{owner}.network = @Cartpole{owner.removesuffix('Agent')}Network",
@@ -81,22 +82,30 @@ def test_tensorflow_agent(name, breakout, cartpole, tmp_path):
             f"{owner}.stack_size = 1",
         ]
         as_floats = [*as_bytes, f"{owner}.observation_dtype = %tf.float32"]
-        commands += [
-            train_command(tmp_path / "vectors", cartpole, name, *bindings)
-            for bindings in (as_bytes, as_floats)
-        ]
-        commands += [["evaluate", str(tmp_path / "vectors"), "--episodes=1"]]
+        yield train_command(run / "vectors", cartpole, name, *as_bytes), 1
+        yield train_command(run / "vectors", cartpole, name, *as_floats), 0
+        yield ["evaluate", str(run / "vectors"), "--episodes=1"], 0
+
+
+def test_tensorflow_agents(breakout, cartpole, tmp_path):
+    steps = [
+        s for n in TENSORFLOW for s in tensorflow_commands(n, tmp_path / n, breakout, cartpole)
+    ]
+    commands, codes = zip(*steps, strict=True)
     process = python("-c", RUN_COMMANDS, json.dumps(commands))
-    codes = [0, 0, 0, 1, 0, 0] if on_vectors else [0, 0, 0]
-    assert process.stdout.endswith(f"{codes}\n"), process.stderr
-    if on_vectors:
+    assert process.stdout.endswith(f"{list(codes)}\n"), process.stderr
+    for owner in ("DQNAgent", "RainbowAgent"):
         assert f"{owner}.observation_dtype = %tf.float32" in process.stderr
-        assert moved(*(tensorflow_weights(tmp_path / "vectors", n) for n in (0, 1)), "Online")
-    assert "1 of 2 iterations are done" in process.stdout and "iteration 1: mean" in process.stdout
-    before, after = tensorflow_weights(tmp_path, 0), tensorflow_weights(tmp_path, 1)
-    assert moved(before, after, "Online") and moved(before, after, "Target")
-    assert [entry.updates for entry in read_results(tmp_path).iterations] == [2, 4]
-    assert priorities_changed(tmp_path) == (name in PRIORITIZED)
+    assert process.stdout.count("1 of 2 iterations are done") == len(TENSORFLOW)
+    assert process.stdout.count("iteration 1: mean") >= len(TENSORFLOW)
+    for name in TENSORFLOW:
+        run = tmp_path / name
+        if name != "tf_iqn":
+            assert moved(*(tensorflow_weights(run / "vectors", n) for n in (0, 1)), "Online")
+        before, after = tensorflow_weights(run, 0), tensorflow_weights(run, 1)
+        assert moved(before, after, "Online") and moved(before, after, "Target")
+        assert [entry.updates for entry in read_results(run).iterations] == [2, 4]
+        assert priorities_changed(run) == (name in PRIORITIZED)
 
 
 @pytest.mark.parametrize("name", JAX)

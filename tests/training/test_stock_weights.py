@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import offline_replay.stock  # noqa: F401
-from offline_replay import DatasetError, open_dataset
+from offline_replay import DatasetError, ReplayWriter, open_dataset
 from offline_replay.training.checkpoints import start_from
 from offline_replay.training.gin_files import load_gin
 from offline_replay.training.trained_runs import load_policy
@@ -49,16 +49,18 @@ def assert_same_values(agent, run, data):
     np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_cql_with_a_motion_gain_starts_the_quantile_agent(breakout, tmp_path):
+def test_cql_with_a_motion_gain_starts_the_quantile_agent(tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    with ReplayWriter(data) as writer:
+        frames = np.random.default_rng(0).integers(0, 256, (20, 12, 12), np.uint8)
+        writer.add_episode(frames, np.arange(20) % 4, np.ones(20))
     network = ["OfflineNetwork.motion_gain = %GAIN", "GAIN = 8.0", "CQL.num_quantiles = 5"]
-    train_briefly(
-        tmp_path, breakout, "cql", *ONCE, *network, "FixedReplayRunner.training_steps = 4"
-    )
+    train_briefly(run, data, "cql", *ONCE, *network)
     gin.clear_config()
     load_gin(["online"], ["PrioritizedSamplingDistribution.max_capacity = 9"])
-    agent = JaxQuantileAgent(4, num_atoms=5)
-    start_from(agent, tmp_path)
-    assert_same_values(agent, tmp_path, breakout)
+    agent = JaxQuantileAgent(4, (12, 12), num_atoms=5)
+    start_from(agent, run)
+    assert_same_values(agent, run, data)
 
 
 def test_dqn_starts_the_stock_agent_offline(dqn, cartpole, tmp_path):

@@ -6,6 +6,7 @@ import signal
 import gin
 
 import offline_replay.stock  # noqa: F401
+from offline_replay import FixedReplayBuffer
 from offline_replay.training import checkpoints
 from offline_replay.training.agent import OfflineAgent
 
@@ -65,3 +66,9 @@ class MakesItsOwnBuffer(JaxDQNAgent):
         self.summary_writer = None
         steps, draws = TransitionAccumulator(1, 1, 0.9), UniformSamplingDistribution(0)
         self._replay = ReplayBuffer(steps, draws)
+
+
+@gin.configurable
+class OnlyOnes(FixedReplayBuffer):
+    def is_valid_transition(self, index):
+        return super().is_valid_transition(index) and self._store["action"][index] == 1

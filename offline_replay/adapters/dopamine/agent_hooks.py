@@ -134,6 +134,7 @@ def _wrapper(agent: Any, offline: Offline | None) -> Any:
     try:
         memory = agent_buffer.buffer_for(agent, offline, observation_dtype=dtype.as_numpy_dtype)
         obeyed: Any = dict.fromkeys(buffer_settings(bindings_of(WrappedFixedReplayBuffer)))
+        obeyed["batch_size"] = memory._batch_size
         return WrappedFixedReplayBuffer(wrapped_memory=memory, **obeyed)
     except DtypeError as error:
         if error.column != "observation" or not dtype.is_integer:
@@ -184,6 +185,8 @@ def _jax_replay(agent: Any, own_builder: Callable[[Any], Any]) -> Any:
     offline = current_offline.get()
     mixes = offline is None and offline_to_online.wants_fixed_share()
     if not (mixes or offline or agent_buffer.binds_our_buffer()):
+        if offline_to_online.bound_settings():  # It starts from offline weights.
+            agent._replay_scheme = scheme
         return own_builder(agent)
     if isinstance(agent, PPOAgent):
         raise UsageError(

@@ -58,6 +58,17 @@ class Batches:
             fields |= {name: fields[name].astype(dtype) for name, dtype in self._casts}
         return fields
 
+    def fields_from(self, buffer: Any) -> Fields:
+        """The next batch of a subclass that samples in its own way, under the usual names."""
+        added = [element.name for element in buffer.get_transition_elements()[len(self.names) :]]
+        fields = dict(zip((*self.names, *added), buffer.sample_transition_batch(), strict=False))
+        if len(self.source.games) > 1:
+            files, _ = buffer.dataset.corpus.locate(fields["indices"])
+            ids = {game: number for number, game in enumerate(self.source.games)}
+            games = (buffer.dataset.checkpoints[file].game for file in files)
+            fields["game_id"] = np.array([ids.get(game, -1) for game in games], np.int32)
+        return fields
+
     def labelled(self, fields: Fields) -> Fields:
         """The batch just drawn, with all that `sample_fields` gives."""
         return fields

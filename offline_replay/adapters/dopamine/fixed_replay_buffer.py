@@ -262,7 +262,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         started, before, batches = time.perf_counter(), self._seconds_sampling, self._batches()
         is_ours = not (self._draws_itself or self._is_overridden("sample_transition_batch"))
         if count is None:
-            fields = batches.labelled(batches.next() if is_ours else self._subclass_fields())
+            fields = batches.labelled(batches.next() if is_ours else batches.fields_from(self))
         elif is_ours and batches.draws_ahead:
             joined = batches.next(count).items()
             fields = {n: v.reshape(count, self._batch_size, *v.shape[1:]) for n, v in joined}
@@ -408,18 +408,6 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
         if batch_size not in (None, len(items)):
             raise UsageError(f"batch_size is {batch_size}, but {len(items)} indices came.")
         return items
-
-    def _subclass_fields(self) -> Fields:
-        """The arrays of a subclass's own batch, under their names."""
-        batches, arrays = self._batches(), self.sample_transition_batch()
-        added = [element.name for element in self.get_transition_elements()[len(batches.names) :]]
-        fields = dict(zip((*batches.names, *added), arrays, strict=False))
-        if len(batches.source.games) > 1:
-            files, _ = self.dataset.corpus.locate(fields["indices"])
-            ids = {game: number for number, game in enumerate(batches.source.games)}
-            games = (self.dataset.checkpoints[file].game or "" for file in files)
-            fields["game_id"] = np.array([ids.get(game, -1) for game in games], np.int32)
-        return fields
 
 
 wrapper_hook.install(FixedReplayBuffer)
