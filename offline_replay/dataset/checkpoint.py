@@ -1,14 +1,13 @@
 """One opened checkpoint: its small columns, its episodes, and a handle on its frames."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.dataset.identity import checksum_of_file, identity_of
+from offline_replay.dataset.identity import Identity
 from offline_replay.dataset.narrowing import narrowed
 from offline_replay.dataset.ring import Ring, find_ring
 from offline_replay.dataset.stored_episodes import mapped_episodes
@@ -42,19 +41,16 @@ class Checkpoint:
     metadata: Metadata
     is_ours: bool  # our writer made it, so it overlaps no other
     assumptions: tuple[str, ...]
-    known_identity: str | None = None  # where it is stored, or the arrays may be changed later
+    stored_identity: Identity | str  # of the files, whatever later takes the place of `columns`
     standalone: StandaloneFile | None = None
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.files}: {self.steps:,} steps in {self.rows:,} rows>"
 
-    @functools.cached_property
+    @property
     def identity(self) -> str:
         """A digest of the frames and the columns, which every copy of this checkpoint shares."""
-        if self.known_identity:
-            return self.known_identity
-        checksum = checksum_of_file(self.frames.source) if self.frames else None
-        return identity_of(self.schema, self.columns, self.ring.filled, checksum)
+        return str(self.stored_identity)
 
     def stored_column(self, name: str) -> Array:
         """A small column as it was written: in its own dtype, with the rows that are not data."""
@@ -117,7 +113,8 @@ def open_checkpoint(files: CheckpointFiles, storage: str = "packed") -> Checkpoi
     for column in content.columns.values():
         column[filled:] = 0
     narrow = {name: narrowed(column) for name, column in content.columns.items()}
-    return dataclasses.replace(checkpoint, columns=narrow)
+    identity = Identity(checkpoint.schema, narrow, filled, files.columns.get("observation"))
+    return dataclasses.replace(checkpoint, columns=narrow, stored_identity=identity)
 
 
 def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
@@ -135,6 +132,7 @@ def build_checkpoint(content: Content, frames: Frames | None) -> Checkpoint:
         metadata=content.metadata or Metadata(),
         is_ours=content.metadata is not None,
         assumptions=tuple(notes),
+        stored_identity=_identity(content, ring, frames),
     )
 
 
@@ -153,7 +151,7 @@ def mapped_checkpoint(files: CheckpointFiles, whole: StandaloneFile, storage: st
         metadata=metadata or Metadata(),
         is_ours=metadata is not None,
         assumptions=tuple(own.assumptions),
-        known_identity=own.identity,
+        stored_identity=own.identity,
         standalone=whole,
     )
 
@@ -164,9 +162,12 @@ def source_identity(files: CheckpointFiles) -> str:
         return read_description(files.expected("action")).identity
     content = read_content(files)
     frames = _frames_of(content, "memory")
-    checksum = checksum_of_file(frames.source) if frames else None
-    filled = find_ring(content, frames, []).filled
-    return identity_of(_schema(content, frames), content.columns, filled, checksum)
+    return str(_identity(content, find_ring(content, frames, []), frames))
+
+
+def _identity(content: Content, ring: Ring, frames: Frames | None) -> Identity:
+    source = frames.source if frames else None
+    return Identity(_schema(content, frames), content.columns, ring.filled, source)
 
 
 def _frames_of(content: Content, storage: str) -> Frames | None:

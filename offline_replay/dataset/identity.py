@@ -5,6 +5,8 @@ Saved runs and standalone files hold these digests, so they must never change.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -25,24 +27,37 @@ _WHOLE_BYTES = 256 << 20
 _SAMPLE_BYTES = 4 << 20
 
 
-def identity_of(
-    schema: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]],
-    columns: Mapping[str, Array],
-    filled: int,
-    frames_checksum: int | None,
-) -> str:
-    """Only the `filled` rows of `columns` count, and they may be narrowed or not."""
-    digest = hashlib.sha256(f"{frames_checksum}".encode())
-    for name, (shape, dtype) in sorted(schema.items()):
-        digest.update(ascii((name, shape, dtype.str)).encode())
-        if name in columns:
-            written = narrowed(columns[name][:filled])
-            digest.update(ascii((len(written), written.dtype.str)).encode())
-            digest.update(_as_bytes(written))
-    return digest.hexdigest()[:32]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Identity:
+    """Worked out when it is first asked for, by `str`."""
+
+    schema: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+    columns: Mapping[str, Array]  # narrowed or not
+    filled: int  # the rows that count
+    frames: Location | Array | None
+
+    def __str__(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        checksum = None
+        if isinstance(self.frames, Location):
+            checksum = _checksum_of_file(self.frames)
+        elif self.frames is not None:
+            rows = _rows_that_count(Header(self.frames.shape, self.frames.dtype))
+            checksum = zlib_ng.crc32(_as_bytes(self.frames[:rows]))
+        digest = hashlib.sha256(f"{checksum}".encode())
+        for name, (shape, dtype) in sorted(self.schema.items()):
+            digest.update(ascii((name, shape, dtype.str)).encode())
+            if name in self.columns:
+                written = narrowed(self.columns[name][: self.filled])
+                digest.update(ascii((len(written), written.dtype.str)).encode())
+                digest.update(_as_bytes(written))
+        return digest.hexdigest()[:32]
 
 
-def checksum_of_file(source: Location) -> int:
+def _checksum_of_file(source: Location) -> int:
     with open_rows(source) as reader:
         header, checksum = reader.header, 0
         rows, step = _rows_that_count(header), max(1, _SAMPLE_BYTES // header.row_bytes)
@@ -52,11 +67,6 @@ def checksum_of_file(source: Location) -> int:
         for _ in range(0, rows, step):
             checksum = zlib_ng.crc32(_as_bytes(reader.read_rows(step)), checksum)
     return checksum
-
-
-def checksum_of_array(frames: Array) -> int:
-    rows = _rows_that_count(Header(frames.shape, frames.dtype))
-    return int(zlib_ng.crc32(_as_bytes(frames[:rows])))
 
 
 def _rows_that_count(header: Header) -> int:

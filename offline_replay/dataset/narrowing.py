@@ -13,4 +13,7 @@ def narrowed(column: Array) -> Array:
         narrow = column.astype(np.int8)
     as_bits = f"u{column.dtype.itemsize}" if column.dtype.itemsize <= 8 else "u1"  # keeps -0.0
     restored = narrow.astype(column.dtype)
-    return narrow if np.array_equal(restored.view(as_bits), column.view(as_bits)) else column
+    # Equal bits are not enough: an unsigned maximum would come back as -1 in a wider type.
+    keeps_sign = column.dtype.kind != "u" or narrow.min(initial=0) >= 0
+    is_exact = keeps_sign and np.array_equal(restored.view(as_bits), column.view(as_bits))
+    return narrow if is_exact else column

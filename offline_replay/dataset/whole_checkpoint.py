@@ -10,7 +10,7 @@ from offline_replay.dataset.checkpoint import (
     build_checkpoint,
     mapped_checkpoint,
 )
-from offline_replay.dataset.identity import checksum_of_array, identity_of
+from offline_replay.dataset.identity import Identity
 from offline_replay.formats.checkpoint_content import read_content
 from offline_replay.formats.discovery import dopamine_files
 from offline_replay.formats.layouts.layout import CORE_COLUMNS, CheckpointFiles
@@ -30,10 +30,10 @@ def read_whole_checkpoint(folder: Location, suffix: int | str, extras: Sequence[
     files = dopamine_files(folder, str(suffix), names)
     read = _read_standalone(files, names) if files.layout.is_standalone else _read_logs(files)
     checkpoint, arrays, episode_ends = read
-    # Taken now, because the caller may write into the arrays.
-    checksum = checksum_of_array(arrays["observation"])
-    identity = identity_of(checkpoint.schema, checkpoint.columns, checkpoint.ring.filled, checksum)
-    checkpoint = dataclasses.replace(checkpoint, known_identity=identity)
+    filled, frames = checkpoint.ring.filled, arrays["observation"]
+    # Worked out now, because the caller may write into the arrays.
+    identity = str(Identity(checkpoint.schema, checkpoint.columns, filled, frames))
+    checkpoint = dataclasses.replace(checkpoint, stored_identity=identity)
     return checkpoint, {name: arrays[name] for name in names}, episode_ends
 
 

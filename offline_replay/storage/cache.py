@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from offline_replay.errors import CacheError, DatasetError, warn
-from offline_replay.formats.location import Location
+from offline_replay.formats.location import Location, same_stamp
 from offline_replay.storage.cache_lock import LOCK, Lock, trying_lock
 from offline_replay.storage.neighbours import earlier_dictionaries
 from offline_replay.storage.packed_file import READABLE_VERSIONS, PackedFile
@@ -52,7 +52,7 @@ def look_up(source: Location) -> tuple[State, PackedFile | None]:
         return State.DAMAGED, None
     except OSError as error:
         raise _cache_failure(source, error) from error
-    is_current = packed.description.source_stamp == source.stamp()
+    is_current = same_stamp(packed.description.source_stamp, source.stamp())
     return State.CURRENT if is_current else State.OUT_OF_DATE, packed
 
 
@@ -115,7 +115,7 @@ def _pack(
             _delete(older)
     except OSError as error:
         raise _cache_failure(source, error) from error
-    if packed.description.source_stamp != source.stamp():
+    if not same_stamp(packed.description.source_stamp, source.stamp()):
         raise DatasetError(source, "it changed while being packed", "Wait until it is written")
     return packed
 

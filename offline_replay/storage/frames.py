@@ -10,7 +10,7 @@ import numpy as np
 
 from offline_replay.errors import CacheError, UsageError
 from offline_replay.formats.layouts.registry import open_rows
-from offline_replay.formats.location import Location
+from offline_replay.formats.location import Location, same_stamp
 from offline_replay.formats.rows import Header
 from offline_replay.storage import cache
 from offline_replay.storage.packed_file import PATCHES, PackedFile
@@ -119,7 +119,7 @@ class PackedFrames:
     def _current(self) -> PackedFile:
         self.file = self.file or cache.ensure_packed(self.source)
         packed = self.file.description
-        if packed.header != self.header or self._stamp not in (None, packed.source_stamp):
+        if packed.header != self.header or _has_changed(self._stamp, packed.source_stamp):
             raise changed_file(self.source)
         return self.file
 
@@ -179,7 +179,7 @@ class MemoryFrames:
 
     def _load(self) -> Array:
         with open_rows(self.source) as reader:
-            if reader.header != self.header or self._stamp not in (None, self.source.stamp()):
+            if reader.header != self.header or _has_changed(self._stamp, self.source.stamp()):
                 raise changed_file(self.source)
             if self._stop - self._first == self.header.rows:
                 return reader.read_all(USE_PACKED)
@@ -191,6 +191,10 @@ class MemoryFrames:
                 array[max(0, position) : max(0, position) + len(kept)] = kept
                 position += len(chunk)
             return array
+
+
+def _has_changed(when_opened: str | None, stamp: str) -> bool:
+    return when_opened is not None and not same_stamp(when_opened, stamp)
 
 
 def _scan(source: Location, slots: Array) -> Array:

@@ -77,7 +77,9 @@ class StandaloneFile(Mapping[str, Array]):
         try:
             if zstandard.frame_content_size(compressed) != rest.nbytes:
                 raise ValueError
-            rest.flat = np.frombuffer(zstandard.decompress(compressed), header.dtype)
+            rest[:] = np.frombuffer(zstandard.decompress(compressed), header.dtype).reshape(
+                rest.shape
+            )
         except (zstandard.ZstdError, ValueError):
             raise self.damaged(f"the unwritten rows of its {name} column are corrupt") from None
         return column

@@ -4,10 +4,12 @@ import gzip
 import shutil
 
 import fsspec
+import numpy as np
 import pytest
 
 from offline_replay import open_dataset
 from offline_replay.dataset import identity
+from offline_replay.dataset.narrowing import narrowed
 from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
 from offline_replay.formats.location import Location
 from tests.handmade import npy_header, write_log
@@ -55,3 +57,9 @@ def test_one_changed_value_gives_another_identity(log):
 
 def test_identities_are_the_same_in_every_release(tmp_path):
     assert identity_at(write_log(tmp_path).folder) == "f062b803753826e58cf6bf11d221dd9e"
+
+
+def test_no_value_changes_when_a_column_is_narrowed():
+    for values in (np.uint32([1, 2**32 - 1]), np.float32([1, -0.0]), np.int32([1, 128])):
+        assert narrowed(values) is values
+    assert narrowed(np.float32([-1, 0, 1])).dtype == narrowed(np.uint32([127])).dtype == np.int8

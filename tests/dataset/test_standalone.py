@@ -52,14 +52,16 @@ def answers(dataset, stack_size=4, horizon=1):
 
     queries = [
         episodes,
-        lambda data: (data.fingerprint(), len(data), data.columns, data.episodes.returns),
+        lambda data: (data.fingerprint(), len(data), data.columns),
         lambda data: [(c.identity, c.ring, c.padding, c.is_ours) for c in data.checkpoints],
         lambda data: [(c.metadata, c.full_action_set, c.rewards_clipped) for c in data.checkpoints],
+        lambda data: data.episodes.returns,
         lambda data: everything(data.transitions(stack_size, horizon, 0.9, seed=1)),
         lambda data: next(data.transitions(stack_size, horizon, seed=1).batches(2)),
         lambda data: data.prioritized_transitions(stack_size=stack_size, seed=1).sample(5),
         lambda data: everything(data.sequences(3, stack_size=stack_size, seed=1)),
         lambda data: everything(data.states(stack_size, seed=1)),
+        lambda data: data.with_columns(reward=np.arange(len(data))).fingerprint(),
         lambda data: episodes(data.rows(2, 20)),
         lambda data: episodes(data.best_episodes(fraction=0.5)),
         lambda data: [episodes(part) for part in data.split(0.5)],
@@ -186,10 +188,11 @@ def test_the_verbs_read_it(logs, packed, tmp_path, capsys, monkeypatch):
     assert snapshot(packed) == before
 
 
-def test_a_url_is_refused_with_the_remedy(packed, tmp_path):
+def test_a_url_is_refused_with_the_remedy(packed, tmp_path, capsys):
     fsspec.filesystem("memory").put(str(packed), f"memory://{tmp_path.name}", recursive=True)
     with pytest.raises(DatasetError, match=r"checkpoint-0\.replay.*URL.*local or mounted disk"):
         open_dataset(f"memory://{tmp_path.name}")
+    assert run_verb(capsys, "verify", f"memory://{tmp_path.name}")[1].count("from a URL") == 2
 
 
 def test_packing_again_does_only_what_is_left(logs, packed, tmp_path, capsys):
