@@ -165,7 +165,7 @@ class _Game:
             environment=first.environment,
             num_actions=self.actions.size,
             full_action_set=self.actions.full,
-            rewards_clipped=clipped.pop() if len(clipped) == 1 else None,
+            rewards_clipped=False if False in clipped else None if None in clipped else True,
             settings=settings,
         )
 

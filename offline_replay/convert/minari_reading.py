@@ -18,6 +18,7 @@ from offline_replay.errors import DatasetError, MissingFileError, explaining, re
 from offline_replay.formats import games
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.metadata import parse_metadata
+from offline_replay.formats.web import without_credentials
 from offline_replay.formats.writing.options import given
 from offline_replay.formats.writing.publishing import as_path
 from offline_replay.system.extras import import_extra
@@ -95,6 +96,9 @@ def import_minari(
         imports.earlier_work(folder, SOURCE, recipe) as earlier,
         SuffixSet(path, folder, stack_size, format, settings=settings, **facts) as suffixes,
     ):
+        if lost := {*range(len(earlier))} - {*earlier}:
+            cause = f"its suffix {min(lost)} is gone, and an import goes on only after its last"
+            raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
         start = max((kept["next_episode"] for kept in earlier.values()), default=0)
         episodes = _episodes(dataset, start, pick_columns, OUR_KEY in metadata, recipe)
         suffixes.add_in_order(episodes, max(earlier, default=-1) + 1, rows_per_suffix)
@@ -187,7 +191,7 @@ def _data_folder(source: str | os.PathLike[str]) -> Path:
         if (folder / "metadata.json").is_file():
             return folder.absolute()
     raise MissingFileError(
-        source,
+        without_credentials(str(source)),
         f"it is neither a Minari dataset's folder nor the id of one in {root}",
         "Name the folder that holds data/metadata.json, or fetch it with `minari download`",
     )

@@ -9,12 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offline_replay import DatasetError, ReplayWriter, export, import_minari, open_dataset
+from offline_replay import (
+    DatasetError,
+    ReplayWriter,
+    export,
+    import_minari,
+    make_environment,
+    open_dataset,
+)
 from offline_replay.cli.main import main
 from offline_replay.convert import shard_writer
 from offline_replay.errors import DatasetWarning, UsageError
 from offline_replay.formats.games import minimal_actions
-from offline_replay.play.single import make_environment
 
 # Length, has_start, has_end, terminated.
 PLAN = [
@@ -139,6 +145,28 @@ def test_minari_recovers_an_environment_that_replays_an_atari_export(tmp_path, f
     assert recovered.action_space == theirs.action_space
     again = [recovered.reset()[0], *(recovered.step(a)[0] for a in theirs[0].actions[:-1])]
     np.testing.assert_array_equal(theirs[0].observations[:-1], again)
+
+
+@pytest.mark.filterwarnings("ignore:No stock environment|Shards have no place")
+@pytest.mark.parametrize("format", ["dopamine", "packed", "shards", "minari"])
+def test_every_format_follows_replaced_rewards_and_added_columns(run, tmp_path, format):
+    short = run.filter(lambda episode: len(episode) < 10)
+    wide = 2**63 + np.arange(len(short), dtype=np.uint64)
+    # Only suffix 8 changes, and its rewards stay within [-1, 1].
+    source = short.with_columns(reward=lambda e: e.rewards / (1 + (e.suffix == 8)), key=wide)
+    assert [checkpoint.rewards_clipped for checkpoint in short.checkpoints] == [True, True]
+    folder = export(source, tmp_path / "out", format)
+    if format == "minari":
+        folder = import_minari(folder, tmp_path / "back").folder
+    found = open_dataset(folder)
+    assert found.checkpoints[-1].rewards_clipped is False
+    assert {*np.concatenate([e.rewards for e in found.episodes])} == {-1, -0.5, 0, 0.5, 1}
+    np.testing.assert_array_equal(found.episodes.returns, source.episodes.returns)
+    if format == "shards":
+        returns = np.concatenate([episode.returns_to_go() for episode in source.episodes])
+        np.testing.assert_array_equal(np.load(folder / "return-0.npy"), returns)
+    else:
+        assert np.concatenate([e.extras["key"] for e in found.episodes]).tolist() == wide.tolist()
 
 
 def test_shards_hold_whole_episodes_and_no_false_return(run, tmp_path):

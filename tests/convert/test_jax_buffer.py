@@ -14,9 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offline_replay import DatasetError, DatasetWarning, UsageError, open_dataset
+from offline_replay import DatasetError, DatasetWarning, UsageError, import_jax, open_dataset
 from offline_replay.cli.main import main
-from offline_replay.convert.jax_buffer.importing import import_jax
 from tests import written_logs
 
 pytestmark = pytest.mark.filterwarnings("ignore::offline_replay.DatasetWarning")

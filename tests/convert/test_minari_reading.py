@@ -79,6 +79,10 @@ def test_an_interrupted_import_goes_on(tmp_path, root):
     report = import_minari(root / "tests/played-v0", tmp_path / "out", rows_per_suffix=16)
     assert (report.suffixes, report.reused, report.episodes) == ((0, 1, 2), (0, 1), 3)
     assert_same_steps(written_logs.episodes(folder), played)
+    for path in folder.glob("*_ckpt.1.*"):
+        path.unlink()
+    with pytest.raises(DatasetError, match="suffix 1 is gone"):
+        import_minari(root / "tests/played-v0", tmp_path / "out", rows_per_suffix=16)
 
 
 def test_an_atari_dataset_keeps_its_game_and_its_infos(tmp_path):

@@ -11,6 +11,7 @@ import filelock
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.formats.metadata import parse_metadata
+from offline_replay.formats.web import without_credentials
 from offline_replay.system.atomic import atomically
 
 _OF_A_SUFFIX = re.compile(r".*_ckpt\.(\d+)(?:\.gz|\.json|\.npy)?")
@@ -38,7 +39,8 @@ def local_folder(folder: str | os.PathLike[str]) -> Path:
     """The absolute path of a folder to write in."""
     path = as_path("The folder to write in", folder).absolute()
     if "://" in str(folder):
-        raise UsageError(f"{folder} is a URL. Write to a local folder, then copy it there.")
+        shown = without_credentials(str(folder))
+        raise UsageError(f"{shown} is a URL. Write to a local folder, then copy it there.")
     nearest = next(part for part in (path, *path.parents) if part.exists())
     if not nearest.is_dir():
         raise DatasetError(nearest, "it is a file, not a folder", "Name a folder to write in")
