@@ -10,8 +10,10 @@ compat.repair()
 
 with compat.quiet_imports():
     from offline_replay.adapters.dopamine import agent_hooks, old_names
-    from offline_replay.training import agent, gin_files, runner  # noqa: F401
+    from offline_replay.agents import ensemble  # noqa: F401
+    from offline_replay.training import agent, gin_files, online, runner  # noqa: F401
 
 agent_hooks.install()
 old_names.install()
+online.install()
 gin_files.register_reader()

@@ -213,7 +213,13 @@ def start_from(agent: Any, path: Path) -> None:
     marks = (mark.suffix[1:] for mark in folder.glob("sentinel_checkpoint_complete.*"))
     number = max(map(int, filter(str.isdecimal, marks)), default=-1)
     if number < 0:
-        load_weights(agent, find_checkpoint(path))
+        checkpoint = find_checkpoint(path)
+        if (checkpoint.folder / _ARRAYS).exists() and not hasattr(agent, "get_arrays"):
+            from offline_replay.training.stock_weights import take_baseline_weights
+
+            take_baseline_weights(agent, checkpoint.folder)
+        else:
+            load_weights(agent, checkpoint)
     elif hasattr(agent, "get_arrays"):
         raise DatasetError(path, "it is a stock agent's", "Train with a config from configs/stock")
     else:

@@ -111,14 +111,16 @@ class Loop:
 
     def _finish(self, entry: Iteration, policy: Any, commit: Callable[[Iteration], None]) -> None:
         stops = False
-        for callback in self._callbacks:
-            try:
-                returned = callback(entry, policy)
-            except StopIteration:
-                stops = True
-            else:
-                entry = self._with_metrics(entry, returned if isinstance(returned, Mapping) else {})
-        commit(entry)
+        try:
+            for callback in self._callbacks:
+                try:
+                    more = callback(entry, policy)
+                except StopIteration:
+                    stops = True
+                else:
+                    entry = self._with_metrics(entry, more if isinstance(more, Mapping) else {})
+        finally:  # A fault in a callback must not cost the iteration's training.
+            commit(entry)
         if stops:
             raise _StoppedError
 

@@ -56,10 +56,10 @@ def find_data(
         under = [find_checkpoints(path) for path in given]
     found = [files for each in under for files in each]
     require_apart(base_dir, found, given)
-    files = found
-    if isinstance(source, Dataset) and source.games:
-        files = [entry for entry in found if entry.game in (None, *source.games)]
-    names, files = _choose_games(choose(files, games=only_games), game)
+    if isinstance(source, Dataset):  # A selection may have left nothing of some games.
+        present = {None, *source.games}
+        found = [entry for entry in found if entry.game in present] or found
+    names, files = _choose_games(choose(found, games=only_games), game)
     arguments: dict[str, Any] = {}
     action_sets = {_has_full_action_set(entry) for entry in files} - {None}
     if len(names) > 1 or len(action_sets) > 1 or full_action_set:
@@ -74,8 +74,10 @@ def find_data(
     if not isinstance(source, Dataset):
         pairs = zip(given, under, strict=True)
         arguments["data_dir"] = [path for pair in pairs for path in _narrowed(*pair, files)]
+    elif len(files) == len(found):
+        arguments["data_dir"] = source
     else:
-        arguments["data_dir"] = source if len(files) == len(found) else source.select(games=names)
+        arguments["data_dir"] = source.select(games={entry.game or "" for entry in files})
     is_full = "full_action_set" in arguments or any(action_sets)
     return RunData([Task(name, is_full) for name in names], arguments)
 

@@ -52,7 +52,7 @@ def user_modules() -> dict[str, str]:
     names = [statement.module for statement in gin.config._IMPORTS]
     bound = [gin.config._REGISTRY[selector] for _, selector in gin.config._CONFIG]
     names += [configurable.wrapped.__module__ for configurable in (*bound, *_referred_to())]
-    theirs = ("__main__", "offline_replay", "dopamine", "gin", "tensorflow")
+    theirs = ("__main__", "__mp_main__", "offline_replay", "dopamine", "gin", "tensorflow")
     installed = [sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib")]
     modules = {}
     for name in sorted({name for name in names if name and name.split(".")[0] not in theirs}):
@@ -70,8 +70,9 @@ def _referred_to() -> list[Any]:
 def restore_config(setup: Setup) -> None:
     """Parses a checkpoint's configuration, on top of what is already bound."""
     importlib.invalidate_caches()
+    config = re.sub(r"(?m)^FixedReplayRunner\.callbacks = .*$", "", setup.gin_config)  # not needed
     with _searching([folder for folder in setup.modules.values() if folder]):
-        load_gin([], [*(f"import {name}" for name in setup.modules), setup.gin_config])
+        load_gin([], [*(f"import {name}" for name in setup.modules), config])
 
 
 @contextlib.contextmanager

@@ -22,8 +22,13 @@ _ONLINE_BUFFERS = {
     "PrioritizedSamplingDistribution",
 }
 _LAUNCHER = tuple(
-    f"dopamine.discrete_domains.run_experiment.{name}"
-    for name in ("create_runner", "create_agent", "TrainRunner")
+    f"dopamine.discrete_domains.{name}"
+    for name in (
+        "run_experiment.create_runner",
+        "run_experiment.create_agent",
+        "run_experiment.TrainRunner",
+        "gym_lib.create_gym_environment",
+    )
 )
 _SHAPE_A_BATCH = ("stack_size", "update_horizon", "gamma", "batch_size")
 # The runner reads the first itself, and fixed data needs none of the second.
@@ -81,7 +86,7 @@ def _of_other_launchers() -> Iterator[_Binding]:
     """Bindings of the parts of Dopamine's own launcher that this run has not called."""
     for (_, selector), values in list(gin.config._CONFIG.items()):
         owner = gin.config._REGISTRY[selector].wrapped
-        if selector.startswith(_LAUNCHER):
+        if selector in _LAUNCHER:
             names = (name for name in values if name != "create_environment_fn")  # We read that.
             is_called = any(called == selector for _, called in gin.config._OPERATIVE_CONFIG)
             yield from (_Binding(owner, name, values[name]) for name in names if not is_called)

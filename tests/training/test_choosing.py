@@ -75,6 +75,12 @@ def test_a_callback_from_gin_can_end_the_run(cartpole, tmp_path):
         find_checkpoint(tmp_path, "best")
 
 
+def test_a_faulty_callback_costs_no_training(cartpole, tmp_path):
+    with pytest.raises(UsageError, match="note must be a number"):
+        train_briefly(tmp_path, cartpole, "dqn cartpole", OFF, callbacks=lambda *_: {"note": "ok"})
+    assert saved_iterations(tmp_path) == [0]
+
+
 def test_an_objectives_metrics_are_logged_and_a_wrong_name_loses_nothing(cartpole, tmp_path):
     with pytest.raises(UsageError, match=r"metrics are: loss, .*penalty"):
         bindings = ["import tests.training.callbacks", "OfflineAgent.objective = @Telling()"]

@@ -1,0 +1,31 @@
+"""The Ensemble-DQN of batch_rl's multi_head_dqn.gin (Agarwal, Schuurmans and Norouzi, 2020)."""
+
+import dataclasses
+
+import gin
+import jax
+
+from offline_replay.agents import losses
+from offline_replay.agents.batch import Batch
+from offline_replay.agents.objective import Network, Objective
+
+
+@gin.configurable(module="offline_replay")
+@dataclasses.dataclass(frozen=True)
+class Ensemble(Objective):
+    """Each head is a DQN with a target of its own, and the agent acts on their mean."""
+
+    num_heads: int = 200
+    loss_type = "huber"
+
+    @property
+    def heads(self) -> int:
+        return self.num_heads
+
+    def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
+        def of_head(q: jax.Array, next_q: jax.Array) -> jax.Array:
+            steps = batch.actions, batch.rewards, batch.discounts
+            return losses.td(q, *steps, next_q, self.loss_type)
+
+        heads = online(batch.states).values, target(batch.next_states).values
+        return jax.vmap(of_head, in_axes=2)(*heads).mean(axis=0)
