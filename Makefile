@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 PEERS := build/peers
 
-.PHONY: demo test test-fast check-install install lint bench bench-full constraints
+.PHONY: demo test test-fast check-install install lint bench bench-full minatar constraints
 
 demo: .venv/.product
 	$(BIN)/offline-replay demo $(ARGS)
@@ -29,6 +29,9 @@ lint: install
 
 bench: install $(PEERS)
 	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.sampling $(ARGS)
+
+minatar: install $(PEERS)
+	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.minatar $(ARGS)
 
 bench-full: install
 	$(BIN)/python -m benchmarks.full_scale $(ARGS)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from offline_replay.experiments.aggregates import Aggregate, Comparison, Estimate
 from offline_replay.experiments.report import Group, Report
 from offline_replay.experiments.score_statistics import CONFIDENCE, RESAMPLES
+from offline_replay.system.text import printable
 from offline_replay.system.versions import Format
 
 FORMAT = Format("offline_replay.report", 1)
@@ -51,12 +52,12 @@ def as_latex(report: Report, comparison: Comparison | None = None) -> str:
     """One tabular for each table, for the booktabs package. The notes are comments."""
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join(_on_one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
+        return " & ".join(printable(cell).translate(_LATEX) for cell in cells) + r" \\"
 
     blocks = []
     for headings, rows, notes in _tables(report, comparison):
         sides = "".join("r" if heading in _NUMERIC else "l" for heading in headings)
-        lines = [f"% {_on_one_line(note)}" for note in notes]
+        lines = [f"% {printable(note)}" for note in notes]
         lines += [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", line(headings), r"\midrule"]
         blocks.append("\n".join([*lines, *map(line, rows), r"\bottomrule", r"\end{tabular}"]))
     return "\n\n".join(blocks)
@@ -148,19 +149,15 @@ def _with_interval(estimate: Estimate) -> str:
     return f"{estimate.value:.2f}{span}"
 
 
-def _on_one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def _markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", _on_one_line(text))
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def _no_formula(cell: object) -> object:
     """A spreadsheet would run a label that starts as a formula does."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.startswith(("=", "+", "-", "@")) + _on_one_line(cell)
+    return "'" * cell.startswith(("=", "+", "-", "@")) + printable(cell)
 
 
 def _fields(group: Group) -> dict[str, Any]:

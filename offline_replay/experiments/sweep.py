@@ -1,6 +1,7 @@
 """Runs a sweep's jobs, here or on a Dask cluster, and reports on those that finish."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -16,7 +17,7 @@ from offline_replay.experiments.report_text import as_markdown
 from offline_replay.experiments.sweep_job import Job, Outcome, Status, is_finished, run_job
 from offline_replay.system import cluster
 from offline_replay.system.progress import progress_bar
-from offline_replay.system.resources import cache_folder
+from offline_replay.system.resources import cache_folder, keep_to_share
 
 
 def run_sweep(
@@ -31,7 +32,7 @@ def run_sweep(
     if pending := [job for job in jobs if job.folder not in outcomes]:
         _say(f"Training {len(pending)} of {len(jobs)} runs. Each has a log under {base_dir}")
         finished = (
-            _as_finished_here(pending, workers or 1)
+            _as_finished_here(pending, min(workers or 1, len(pending)))
             if scheduler is None
             else cluster.as_finished(run_job, pending, scheduler, cache_folder(), base_dir)
         )
@@ -72,7 +73,8 @@ def _as_finished_here(
     jobs: Sequence[Job], workers: int
 ) -> Generator[tuple[int, Outcome], None, None]:
     stopping = threading.Event()
-    pool = ThreadPoolExecutor(workers)
+    turns = itertools.count()
+    pool = ThreadPoolExecutor(workers, initializer=lambda: keep_to_share(next(turns), workers))
     with _sigterm_as_interrupt():
         try:
             numbers = {pool.submit(run_job, job, stopping): n for n, job in enumerate(jobs)}

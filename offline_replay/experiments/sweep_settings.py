@@ -13,7 +13,7 @@ from typing import TextIO
 
 from gin import config_parser
 
-from offline_replay.dataset.checkpoint import open_checkpoint
+from offline_replay.dataset.checkpoint import source_identity
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.location import Location
@@ -89,7 +89,7 @@ def data_digest(checkpoints: Sequence[CheckpointFiles]) -> str:
 def content_digest(checkpoints: Sequence[CheckpointFiles]) -> str:
     def identity(files: CheckpointFiles, _: object) -> str:
         try:
-            return f"{files.suffix}:{open_checkpoint(files).identity}"
+            return f"{files.suffix}:{source_identity(files)}"
         except DatasetError:  # Training reports it, or skips it.
             return ""
 

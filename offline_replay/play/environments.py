@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import UsageError, require_flags
+from offline_replay.errors import MissingExtraError, UsageError, require_flags
 from offline_replay.formats import games
 from offline_replay.play.atari import AtariGame, Preprocessing
 
@@ -45,8 +45,12 @@ class GymnasiumTask:
     def __init__(self, name: str) -> None:
         import gymnasium
 
+        from offline_replay.play.minatar import PREFIX, make_minatar
+
         try:
-            self.environment = gymnasium.make(name)
+            self.environment = (make_minatar if name.startswith(PREFIX) else gymnasium.make)(name)
+        except MissingExtraError:
+            raise
         except (gymnasium.error.Error, ImportError) as error:
             raise UsageError(
                 f"{name!r} is not an ALE game, and Gymnasium cannot make it: {error} "
@@ -150,7 +154,7 @@ def picture(environment: Environment) -> Any:
     if "rgb_array" not in getattr(task, "metadata", {}).get("render_modes", ()):
         raise UsageError("This environment cannot draw itself. Leave out the video.")
     task.render_mode = "rgb_array"
-    return task.render()
+    return environment.environment.render() if is_ours(environment) else task.render()
 
 
 def _innermost(environment: Environment) -> Any:

@@ -27,6 +27,18 @@ def core_count() -> int:
     return min([allowed or 1, *_cgroup_cores()])
 
 
+def keep_to_share(worker: int, workers: int) -> None:
+    """Keeps this thread, and what it starts, to its own share of the cores.
+
+    JAX starts a thread for every core that it sees, and such processes slow each other.
+    """
+    if (
+        hasattr(os, "sched_getaffinity")
+        and len(cores := sorted(os.sched_getaffinity(0))) >= workers
+    ):
+        os.sched_setaffinity(0, cores[worker::workers])
+
+
 def available_memory() -> int:
     """Free bytes under the tightest of the machine, the container and `ulimit -v`."""
     return max(0, min(psutil.virtual_memory().available, *_cgroup_room(), _address_room()))

@@ -17,18 +17,25 @@ from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuff
 from offline_replay.adapters.dopamine.mixed_replay import Mixed
 from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.formats.games import find_game
+from offline_replay.play.environments import Task, action_count
 from offline_replay.training import checkpoints, stock_weights  # noqa: F401 (for its gin name)
 from offline_replay.training.building import bound
 from offline_replay.training.gin_files import load_gin, plain_errors
+from offline_replay.training.tasks import task_environment
 
 compat.repair()
 
 from dopamine.discrete_domains import run_experiment  # noqa: E402
 from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer  # noqa: E402
 
+_RUNNERS = ("run_experiment.Runner", "run_experiment.TrainRunner")
+
 
 def train_online(
-    base_dir: str | os.PathLike[str], gin_files: Sequence[str], gin_bindings: Sequence[str]
+    base_dir: str | os.PathLike[str],
+    gin_files: Sequence[str],
+    gin_bindings: Sequence[str],
+    game: str | None = None,
 ) -> None:
     """What Dopamine's launcher does, which cannot start without our repairs."""
     folder = Path(base_dir).expanduser().absolute()
@@ -50,7 +57,36 @@ def train_online(
         if checkpoints.saved_iterations(folder):
             remedy = "Choose another --base_dir, and bind OfflineToOnline.init_checkpoint_dir"
             raise DatasetError(folder, "it holds an offline run", remedy)
+        if game is not None:
+            _bind_game(Task.named(game))
+        elif not (_has_own_environment() or bound("create_atari_environment", "game_name")):
+            raise UsageError("No game is chosen. Pass --game, as in --game=Pong.")
         run_experiment.create_runner(str(folder)).run_experiment()
+
+
+def _has_own_environment() -> bool:
+    return any(bound(runner, "create_environment_fn") for runner in _RUNNERS)
+
+
+def _bind_game(task: Task) -> None:
+    """Dopamine makes its own Atari games. For other tasks, its agents must be told the shape."""
+    if _has_own_environment():
+        raise UsageError("Give --game or create_environment_fn, not both.")
+    if task.is_atari:
+        gin.bind_parameter("atari_lib.create_atari_environment.game_name", task.name)
+        return
+    environment = task_environment(task)
+    action_count(environment)  # refuses continuous actions
+    environment.seed(bound("JaxDQNAgent", "seed"))
+    for runner in _RUNNERS:
+        gin.bind_parameter(f"{runner}.create_environment_fn", lambda: environment)
+    space = environment.observation_space
+    for name, value in (
+        ("observation_shape", space.shape),
+        ("observation_dtype", space.dtype.type),
+    ):
+        if bound("JaxDQNAgent", name) is None:
+            gin.bind_parameter(f"JaxDQNAgent.{name}", value)
 
 
 @functools.cache

@@ -1,0 +1,30 @@
+"""MinAtar (Young and Tian, 2019): five Atari-like games on a 10 x 10 grid, as Gymnasium tasks."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from offline_replay.system.extras import import_extra
+
+PREFIX = "MinAtar/"
+_ENLARGEMENT = 24
+
+
+def make_minatar(name: str) -> Any:
+    """Gymnasium 1 no longer finds MinAtar's ids by itself."""
+    module = import_extra("minatar.gym", "minatar")
+    if not any(known.startswith(PREFIX) for known in gymnasium.registry):
+        module.register_envs()
+    return _Mended(gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True))
+
+
+class _Mended(gymnasium.Wrapper):
+    def reset(self, **options: Any) -> Any:
+        # Sticky actions would otherwise repeat the last one of the episode before.
+        self.unwrapped.game.last_action = 0
+        return super().reset(**options)
+
+    def render(self) -> Any:
+        cells = np.round(255 * super().render()).astype(np.uint8)
+        return cells.repeat(_ENLARGEMENT, axis=0).repeat(_ENLARGEMENT, axis=1)
