@@ -115,7 +115,7 @@ class AtariGame:
 
     def _frame(self) -> Array:
         """The brighter of the last two screens at each pixel, made smaller."""
-        pooled = np.maximum(*self._screens, out=self._screens[0])
+        pooled = np.maximum(self._screens[0], self._screens[1], out=self._screens[0])
         size = (self.preprocessing.screen_size,) * 2
         frame: Array = self._cv2.resize(pooled, size, interpolation=self._cv2.INTER_AREA)
         return frame[..., None]

@@ -176,7 +176,7 @@ def evaluate_run(
     policy = load_policy(run, iteration, seed=settings["seed"])
     assert policy.run is not None
     checkpoint = policy.run.checkpoint
-    names = [game] if game else list(checkpoint.setup.games) or [None]
+    names = checkpoint.setup.games if game is None and checkpoint.setup.games else [game]
     if len(names) > 1 and (settings["video"] or settings["rom"]):
         raise UsageError("A video or a ROM is of one game, and the run has several. Pass --game.")
     base_dir = out_dir or _base_dir(policy.run) or checkpoint.folder
