@@ -18,7 +18,7 @@ from offline_replay.system.arrays import Array
 if TYPE_CHECKING:
     from offline_replay.training.trained_runs import TrainedRun
 
-_NEAR_TIE = 2e-5  # of the largest value, which is about fifty times the rounding
+_NEAR_TIE = 2e-5  # of the largest value, which is over ten times the rounding
 
 
 class Policy:
