@@ -22,25 +22,34 @@ from benchmarks.public_run import Pool
 from benchmarks.recordings import recorded
 from benchmarks.workbench import in_new_process, print_table
 from offline_replay import open_dataset
-from offline_replay.cli.main import main as command
+from offline_replay.dataset.standalone import pack_standalone
+from offline_replay.formats.discovery import find_checkpoints
 
 GAME, SUFFIXES, OPEN_FILES, PLACES = "Pong", 50, 1024, 100
 
 
-def build(work_dir: Path, root: Path, rows: int, runs: int) -> None:
+def build(work_dir: Path, root: Path, rows: int) -> None:
     shutil.rmtree(root, ignore_errors=True)
     pool = Pool(recorded(work_dir, GAME, max(3000, rows // 40)))
     pool.write_run(root / "logs" / GAME / "1" / "replay_logs", 2, rows, seed=0)
-    print("```text")
-    if command(["pack", str(root / "logs"), f"--out_dir={root / 'packed'}"]):
-        raise SystemExit(1)
-    print(f"```\n\nBoth were packed at once, in a peak of {workbench.peak_megabytes():.0f} MB\n")
-    real = sorted((root / "packed" / GAME / "1").glob("*.replay"))
+    (root / "built").touch()
+
+
+def pack(root: Path) -> list[str]:
+    found, started = find_checkpoints(root / "logs"), time.perf_counter()
+    packed = [pack_standalone(files, root / "packed") for files in found]
+    seconds = (time.perf_counter() - started) / len(found)
+    growth = sum(path.stat().st_size for path in packed) / sum(f.stored_bytes() for f in found)
+    return [f"{seconds:.1f} s", f"{workbench.peak_megabytes():.0f} MB", f"{growth:.2f}"]
+
+
+def link(root: Path, runs: int) -> None:
+    shutil.rmtree(root / "linked", ignore_errors=True)
+    real = sorted((root / "packed").glob("*.replay"))
     for run in range(1, runs + 1):
         (folder := root / "linked" / GAME / str(run)).mkdir(parents=True)
         for suffix in range(SUFFIXES):
             os.link(real[suffix % 2], folder / f"checkpoint-{suffix}.replay")
-    (root / "built").touch()
 
 
 def private_megabytes() -> float:
@@ -98,9 +107,12 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=10_000)
     args = parser.parse_args()
     workbench.start(args.work_dir)
-    root = args.work_dir.absolute() / "standalone" / f"{args.runs}x{args.rows}"
+    root = args.work_dir.absolute() / "standalone" / str(args.rows)
     if not (root / "built").exists():
-        in_new_process(build, args.work_dir, root, args.rows, args.runs)
+        in_new_process(build, args.work_dir, root, args.rows)
+    header = ["Time", "Peak memory", "Size / the gzips'"]
+    print_table("Packing a checkpoint, on one core", header, [in_new_process(pack, root)])
+    link(root, args.runs)
     everything = root / "linked"
     in_new_process(measure, everything / GAME / "1", 10)  # so that Numba has compiled
     one, all_ = (

@@ -47,8 +47,13 @@ def mapped_checksum(content: Array) -> int:
         chunk = content[start : start + _CHUNK_BYTES]
         _advise(chunk, "MADV_WILLNEED")
         checksum = zlib_ng.crc32(chunk.data, checksum)
-        _advise(chunk, "MADV_DONTNEED")  # they stay in the page cache
+        release_pages(chunk)
     return checksum
+
+
+def release_pages(content: Array) -> None:
+    """Bytes from `map_file` stay readable and cached, but no longer count as resident here."""
+    _advise(content, "MADV_DONTNEED")
 
 
 def _advise(content: Array, advice: str) -> None:

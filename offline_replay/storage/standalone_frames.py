@@ -14,6 +14,7 @@ from offline_replay.storage.frames import (
     Placement,
     placement_of,
 )
+from offline_replay.storage.mapping import release_pages
 from offline_replay.storage.standalone_file import StandaloneFile
 from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
@@ -31,7 +32,9 @@ class StandaloneFrames:
 
     @functools.cached_property
     def _placement(self) -> Placement:
-        return placement_of(self._whole.frames())
+        placement = placement_of(self._whole.frames())
+        release_pages(self._whole.content)  # the dictionary's, which add up over 15,000 files
+        return placement
 
     def placement(self) -> Placement:
         return self._placement
