@@ -54,11 +54,10 @@ class Draft:
         """With these steps, which include any that were buffered, added to the open episode."""
         columns = {}
         for name, (spool, ended, piece) in self.columns.items():
-            rows = steps[name]
             if self.padding and not self.spooled:
                 padding = np.zeros((self.padding, *spool.shape), spool.dtype)
-                rows = np.concatenate([padding, rows.astype(spool.dtype, copy=False)])
-            columns[name] = Column(spool, ended, spool.extended(piece, rows))
+                piece = spool.extended(piece, padding)
+            columns[name] = Column(spool, ended, spool.extended(piece, steps[name]))
         return self.but(columns=columns, spooled=self.spooled + len(steps["action"]), buffered=0)
 
     def with_episode_ended(self) -> Draft:

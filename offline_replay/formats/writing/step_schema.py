@@ -87,7 +87,10 @@ def column_dtypes(
             raise UsageError(f"A column's name holds letters, digits and _ only, unlike {name!r}.")
     if unknown := [name for name in chosen if name not in first]:
         raise UsageError(f"dtypes names {unknown[0]!r}, and the columns are {sorted(first)}.")
-    usual = {"reward": np.dtype(np.float32), "terminal": np.dtype(np.uint8)}
+    usual: dict[str, np.dtype[Any]] = {
+        "reward": np.dtype(np.float32),
+        "terminal": np.dtype(np.uint8),
+    }
     if first["action"].dtype.kind != "f":
         usual["action"] = np.dtype(np.int32)
     return {name: array.dtype for name, array in first.items()} | usual | dict(chosen)

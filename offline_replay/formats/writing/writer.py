@@ -21,7 +21,7 @@ from offline_replay.formats.writing.step_schema import as_flag
 from offline_replay.formats.writing.suffix_files import suffix_files, with_narrowest_rewards
 
 _STEPS_AT_A_TIME = 512
-_BUFFER_BYTES = 2 << 20
+_BUFFER_BYTES = 1 << 20
 
 
 class ReplayWriter:
