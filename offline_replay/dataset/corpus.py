@@ -11,6 +11,7 @@ import numpy as np
 from offline_replay.dataset.checkpoint import Checkpoint, Schema
 from offline_replay.dataset.episode_table import EpisodeTable, concatenate
 from offline_replay.errors import DatasetError, warn
+from offline_replay.storage.mapping import release_pages
 from offline_replay.system.arrays import Array
 
 if TYPE_CHECKING:
@@ -39,7 +40,11 @@ class Corpus:
     def all_episodes(self) -> EpisodeTable:
         tables = [checkpoint.episodes for checkpoint in self.checkpoints]
         files = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-        return dataclasses.replace(concatenate(tables), file=files)
+        joined = dataclasses.replace(concatenate(tables), file=files)
+        for checkpoint in self.checkpoints:
+            if checkpoint.standalone is not None:  # Its own table is seldom read again.
+                release_pages(checkpoint.standalone.content)
+        return joined
 
     def episode_end_indices(self) -> Array:
         table = self.all_episodes()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from offline_replay.dataset.corpus import Corpus
@@ -26,19 +28,18 @@ class Steps:
         self.ends = self.counts.cumsum()
         self.total = int(self.counts.sum())
         self.first = first
-        bases, rows = corpus.bases[table.file], corpus.rows[table.file]
-        first_slots = (table.start + corpus.oldest[table.file]) % rows
-        spans = [
-            bases,
-            rows,
-            first_slots,
-            table.length,
-            table.file,
-            self.ends - self.counts - first,
-        ]
-        self.spans = np.stack(spans, axis=1)
-        self._item_of_step_0 = self.spans[:, ITEM_OF_STEP_0]
-        self._keys = bases + table.start
+        # Filled in place, because the whole dataset has over ten million episodes.
+        spans = self.spans = np.empty((len(table), 6), np.int64)
+        spans[:, BASE], spans[:, ROWS] = corpus.bases[table.file], corpus.rows[table.file]
+        spans[:, FIRST_SLOT] = (table.start + corpus.oldest[table.file]) % spans[:, ROWS]
+        spans[:, LENGTH], spans[:, FILE] = table.length, table.file
+        spans[:, ITEM_OF_STEP_0] = self.ends - self.counts - first
+        self._item_of_step_0 = spans[:, ITEM_OF_STEP_0]
+
+    @functools.cached_property
+    def _keys(self) -> Array:
+        keys: Array = self.spans[:, BASE] + self.table.start
+        return keys
 
     def at_items(self, items: Array) -> tuple[Array, Array]:
         """The episode and the step of each item."""
