@@ -18,7 +18,7 @@ SIZE = 32
 
 
 def parts(buffer: FixedReplayBuffer, horizon: int) -> dict:
-    corpus = buffer.dataset._corpus
+    corpus = buffer.dataset.corpus
     stacks = functools.partial(corpus.frames_of([0]).stacks, stacks_first=True)
     window = np.arange(4) + np.array([[0], [horizon]])
     starts = np.random.default_rng(0).integers(STEPS - 8, size=(1000, SIZE, 1, 1))
@@ -40,12 +40,14 @@ def main() -> None:
     for horizon in (1, 3):
         calls = {}
         for storage in ("memory", "packed"):
-            buffer = FixedReplayBuffer(data_dir=folder, update_horizon=horizon, storage=storage)
-            calls |= {f"{storage}: {name}": call for name, call in parts(buffer, horizon).items()}
+            with workbench.empty_cache():  # the buffer keeps the packed file mapped
+                buffer = FixedReplayBuffer(data_dir=folder, update_horizon=horizon, storage=storage)
+                of_buffer = parts(buffer, horizon)
+            calls |= {f"{storage}: {name}": call for name, call in of_buffer.items()}
         stock = OutOfGraphReplayBuffer((84, 84), 4, buffer._replay_capacity, SIZE, horizon)
         stock.load(str(folder), 0)
         calls["copying a batch"] = np.ones((2, SIZE, 84, 84, 4), np.uint8).copy
-        with workbench.empty_cache(), workbench.on_cores(1):
+        with workbench.on_cores(1):
             columns.append(
                 workbench.microseconds({STOCK: stock.sample_transition_batch} | calls, 15)
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
 from pathlib import Path
@@ -48,16 +48,16 @@ def chosen_folders(args: argparse.Namespace) -> dict[str, Path]:
         ProcessPoolExecutor(core_count(), multiprocessing.get_context("spawn")) as pool,
         progress_bar("Recording", len(missing), "game") as bar,
     ):
-        for _ in pool.map(saved_by_dopamine, repeat(args.work_dir), missing, repeat(args.steps)):
+        for _ in pool.map(_record_and_save, repeat(args.work_dir), missing, repeat(args.steps)):
             bar.update()
     return folders
 
 
-def recorded(work_dir: Path, game: str, steps: int) -> Dataset:
+def recorded(work_dir: Path, game: str, steps: int, run: Callable = in_new_process) -> Dataset:
     """Breakout is played by our script, and every other game at random."""
     folder = work_dir / "recorded" / str(steps) / game
     if not folder.exists():
-        in_new_process(_record, folder, game, steps)
+        run(_record, folder, game, steps)
     return open_dataset(folder)
 
 
@@ -79,6 +79,12 @@ def saved_by_dopamine(work_dir: Path, game: str, steps: int) -> Path:
         buffer.save(str(partial), 0)
         partial.rename(folder)
     return folder
+
+
+def _record_and_save(work_dir: Path, game: str, steps: int) -> None:
+    """For a worker, which need not start another process for each game."""
+    recorded(work_dir, game, steps, run=lambda function, *arguments: function(*arguments))
+    saved_by_dopamine(work_dir, game, steps)
 
 
 def _saved_folder(work_dir: Path, game: str, steps: int) -> Path:

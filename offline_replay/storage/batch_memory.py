@@ -15,6 +15,7 @@ from offline_replay.system.arrays import Array
 _RECYCLED_SIZES = range(1 << 20, 128 << 20)
 _CACHE_LINE = 64
 _spares: collections.deque[memoryview] = collections.deque(maxlen=4)
+_lent: dict[int, tuple[object, memoryview]] = {}  # by the id of a weak reference, which it keeps
 
 
 def allocate(size: int) -> Array:
@@ -26,8 +27,13 @@ def allocate(size: int) -> Array:
     memory = _spare(size) or _aligned(size)
     # Every view of this array keeps it alive, so it dies only with the last of them.
     array = np.frombuffer(memory, np.uint8)
-    weakref.finalize(array, _spares.append, memory).atexit = False
+    reference = weakref.ref(array, _take_back)  # weakref.finalize would cost 2% of a batch
+    _lent[id(reference)] = reference, memory
     return array
+
+
+def _take_back(reference: object) -> None:
+    _spares.append(_lent.pop(id(reference))[1])
 
 
 def _spare(size: int) -> memoryview | None:
