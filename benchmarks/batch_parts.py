@@ -42,8 +42,8 @@ def main() -> None:
         for storage in ("memory", "packed"):
             with workbench.empty_cache():  # the buffer keeps the packed file mapped
                 buffer = FixedReplayBuffer(data_dir=folder, update_horizon=horizon, storage=storage)
-                of_buffer = parts(buffer, horizon)
-            calls |= {f"{storage}: {name}": call for name, call in of_buffer.items()}
+                buffer.sample_transition_batch()
+            calls |= {f"{storage}: {name}": call for name, call in parts(buffer, horizon).items()}
         stock = OutOfGraphReplayBuffer((84, 84), 4, buffer._replay_capacity, SIZE, horizon)
         stock.load(str(folder), 0)
         calls["copying a batch"] = np.ones((2, SIZE, 84, 84, 4), np.uint8).copy
