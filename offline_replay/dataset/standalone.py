@@ -89,6 +89,7 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
         checkpoint = build_checkpoint(content, frames)
         ring, mapped = checkpoint.ring, {}
         parts["episodes"] = io.BytesIO(episodes_as_bytes(checkpoint.episodes))
+        parts["ends"] = io.BytesIO(np.array(sorted(content.episode_ends or ()), "<i8").tobytes())
         for name, column in content.columns.items():
             unwritten = zstandard.compress(column[ring.filled :].tobytes(), 9)
             column[ring.filled :] = 0
@@ -108,7 +109,6 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
             is_ring=ring.is_circular,
             padding=min(checkpoint.padding, ring.rows),
             full_action_set=files.layout.full_action_set,
-            episode_ends=sorted(content.episode_ends or ()),
             assumptions=list(checkpoint.assumptions),
             metadata_json=content.metadata.to_json() if content.metadata else None,
             shapes={name: list(shape) for name, (shape, _) in checkpoint.schema.items()},

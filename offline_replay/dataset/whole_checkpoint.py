@@ -61,4 +61,5 @@ def _read_standalone(files: CheckpointFiles, names: Sequence[str]) -> Whole:
         columns=columns,
         frames=DecodedFrames(packed, observations),
     )
-    return checkpoint, {"observation": observations, **columns}, set(whole.description.episode_ends)
+    ends = set(whole.part("ends").view("<i8").tolist())
+    return checkpoint, {"observation": observations, **columns}, ends

@@ -8,6 +8,7 @@
 A part's CRC-32 covers its padding. Numbers are little-endian. The parts are:
 
     episodes            the table of episodes, one array after another
+    ends                Dopamine's episode_end_indices, as int64
     column:NAME         every row, in slot order and in the column's `mapped` dtype; rows that
                         were never written are zeros
     unwritten:NAME      a zstd frame of what the source held in those rows, in its own dtype
@@ -21,7 +22,6 @@ import functools
 import json
 import math
 import struct
-import types
 import typing
 from typing import Any
 
@@ -54,7 +54,6 @@ class Description:
     is_ring: bool
     padding: int
     full_action_set: bool  # unless the metadata says otherwise
-    episode_ends: list[int]  # Dopamine's episode_end_indices
     assumptions: list[str]
     metadata_json: str | None
     shapes: dict[str, list[int]]  # of one row of each column, the observations included
@@ -78,14 +77,14 @@ class Description:
     def is_possible(self) -> bool:
         columns = self.shapes.keys() - {"observation"}
         parts = {f"{kind}:{name}" for name in columns for kind in ("column", "unwritten")}
-        parts |= {"episodes", "frames"} if "observation" in self.shapes else {"episodes"}
+        parts |= {"episodes", "ends"} | ({"frames"} if "observation" in self.shapes else set())
         return (
             0 < self.rows <= MAX_ROWS
             and 0 <= self.padding <= self.rows
             and (self.is_ring or self.add_count == self.rows)
-            and max(self.episode_ends, default=0) < self.rows
             and "action" in columns
-            and (self.dtypes.keys(), self.mapped.keys()) == (self.shapes.keys(), columns)
+            and self.dtypes.keys() == self.shapes.keys()
+            and self.mapped.keys() == columns
             and all(map(PLAIN_NUMBER.fullmatch, (*self.dtypes.values(), *self.mapped.values())))
             and all(dtype in ("|i1", self.dtypes[name]) for name, dtype in self.mapped.items())
             and all(
@@ -94,6 +93,7 @@ class Description:
             )
             and self.parts.keys() == parts
             and all(len(part) == 2 for part in self.parts.values())
+            and self.parts["ends"][0] % 8 == 0
             and all(
                 self.parts[f"column:{name}"][0] == self.rows * self.column_bytes(name, dtype)
                 for name, dtype in self.mapped.items()
@@ -146,11 +146,10 @@ def _field_types() -> dict[str, Any]:
 
 def _is(value: Any, kind: Any) -> bool:
     """Whether JSON's `value` has this type, and its numbers can be counts."""
-    if not isinstance(kind, types.GenericAlias):
-        return (
-            type(value) is int and 0 <= value < 1 << 62 if kind is int else isinstance(value, kind)
-        )
-    if not isinstance(value, kind.__origin__):
-        return False
+    if kind is int:
+        return type(value) is int and 0 <= value < 1 << 62
+    container = getattr(kind, "__origin__", None)
+    if container is None:
+        return isinstance(value, kind)
     items = value.values() if isinstance(value, dict) else value
-    return all(_is(item, kind.__args__[-1]) for item in items)
+    return type(value) is container and all(_is(item, kind.__args__[-1]) for item in items)

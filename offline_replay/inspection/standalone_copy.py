@@ -3,12 +3,17 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from offline_replay.dataset.checkpoint import mapped_checkpoint, source_identity
 from offline_replay.dataset.opening import Outline
-from offline_replay.dataset.standalone import WriteError, pack_standalone, standalone_path
+from offline_replay.dataset.standalone import (
+    WriteError,
+    pack_standalone,
+    standalone_path,
+    standalone_suffixes,
+)
 from offline_replay.errors import DatasetError, NewerFormatError, UsageError, warn
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.layouts.registry import group_files
@@ -44,7 +49,7 @@ def checked_destination(
         require_outside(folder, sources)
         if folder.resolve() in above_sources:
             raise DatasetError(folder, "the data that is being read lies in it", _ANOTHER)
-        _require_alone(folder, origins.keys())
+        _require_alone(folder, root, origins.keys())
     return root
 
 
@@ -88,11 +93,12 @@ def _is_finished(path: Path, files: CheckpointFiles) -> bool:
     return True
 
 
-def _require_alone(folder: Path, planned: Iterable[Path]) -> None:
+def _require_alone(folder: Path, root: Path, planned: Container[Path]) -> None:
     """Readers take a folder's own checkpoints, of one layout, and then look no deeper."""
-    if not set(folder.parents).isdisjoint(planned):
-        cause = f"other checkpoints would be copied to {folder.parent}, and would hide these"
-        raise DatasetError(folder, cause, "Pack each into an --out_dir of its own")
+    for above in folder.parents[: len(folder.parts) - len(root.parts)]:
+        if above in planned or standalone_suffixes(above):
+            cause = f"the checkpoints in {above} would hide it from readers"
+            raise DatasetError(folder, cause, "Pack each into an --out_dir of its own")
     if folder.is_dir():
         location = Location.parse(folder)
         names = location.list()

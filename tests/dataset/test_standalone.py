@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from offline_replay import DatasetError, FixedReplayBuffer, ReplayWriter, UsageError, open_dataset
 from offline_replay.cli.main import main
 from offline_replay.dataset.standalone import standalone_metadata, standalone_suffixes
+from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
 from offline_replay.errors import CacheError
 from offline_replay.formats.location import Location
 from offline_replay.storage.standalone_file import StandaloneFile
@@ -214,12 +215,14 @@ def test_packing_again_does_only_what_is_left(logs, packed, tmp_path, capsys):
 def test_a_copy_never_lies_among_its_source_or_hides_data(logs, tmp_path, capsys, monkeypatch):
     data = tmp_path / "data"
     write_run(tmp_path / "other/Pong/1")
+    write_run(tmp_path / "no run/Pong")
     before = snapshot(tmp_path)
     for paths, out_dir, cause in [
         ([data], data / "copy", "which is being read"),
         ([data / "Pong/1/replay_logs"], data, "being read lies in it"),
         ([data], tmp_path / "other", "holds replay logs already"),
         ([data, tmp_path / "other"], tmp_path / "copy", "would both be copied"),
+        ([data, tmp_path / "no run"], tmp_path / "copy", "would hide it"),
         ([data], "gs://bucket", "is a URL"),
         ([data], "", "is empty"),
     ]:
@@ -248,6 +251,7 @@ def test_a_flipped_bit_in_any_part_is_an_error_that_names_the_file(logs, packed,
             assert_holds(dataset, logs)
             for name in ("action", "reward", "terminal"):
                 dataset.checkpoints[0].stored_column(name)
+            read_whole_checkpoint(Location.parse(packed), 0, [])
         assert caught.value.path == str(path) and not isinstance(caught.value, CacheError)
         status, out, _ = run_verb(capsys, "verify", packed)
         assert status == 1 and out.startswith(str(path))

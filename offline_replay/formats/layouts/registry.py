@@ -13,7 +13,9 @@ from offline_replay.formats.rows import Header, RowReader
 from offline_replay.system.arrays import Array
 
 # Where a folder mixes them, the first wins.
-LAYOUTS = [module.LAYOUT for module in (dopamine, flat, shards, slim_cql, d4rl, standalone)]
+LAYOUTS: list[Layout] = [
+    module.LAYOUT for module in (dopamine, flat, shards, slim_cql, d4rl, standalone)
+]
 _UNFINISHED = re.compile(rf"\.unfinished_ckpt\.{SUFFIX}")
 
 
