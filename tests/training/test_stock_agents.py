@@ -167,7 +167,7 @@ def test_a_subclass_gets_its_own_settings_and_keeps_its_priorities(breakout, tmp
     ]
     built = runner(tmp_path, breakout, "", *bindings)
     built.run_experiment()
-    agent, memory = built._agent, built._memory
+    agent, memory = built._agent, built._agent._replay.memory
     assert (agent.note, agent.batches, memory._gamma, memory._update_horizon) == ("mine", 4, 0.5, 2)
     assert priorities_changed(tmp_path)
 
@@ -190,7 +190,7 @@ def test_an_online_gin_file_works_as_it_is(cartpole, tmp_path):
 
 def test_the_batch_size_of_an_older_gin_file_is_used(cartpole, tmp_path):
     load_gin(["dqn", "cartpole"], ["OutOfGraphPrioritizedReplayBuffer.batch_size = 7"])
-    assert FixedReplayRunner(tmp_path, replay_dir=cartpole)._memory._batch_size == 7
+    assert FixedReplayRunner(tmp_path, replay_dir=cartpole)._agent._replay._batch_size == 7
 
 
 @pytest.mark.parametrize(
