@@ -31,7 +31,12 @@ VECTORS = [
 RUN_COMMANDS = """
 import json, sys
 from offline_replay.cli.main import main
-print([main(command) for command in json.loads(sys.argv[1])])
+def run(command):
+    if command[0] == "online":  # As in a new process.
+        sys.modules["gin"].clear_config()
+        sys.modules["tensorflow"].compat.v1.reset_default_graph()
+    return main(command)
+print([run(command) for command in json.loads(sys.argv[1])])
 """
 
 
@@ -48,10 +53,11 @@ def jax_weights(run, iteration):
     }
 
 
-def tensorflow_weights(run, iteration):
+def tensorflow_weights(run, iteration, is_dopamines=False):
     import tensorflow as tf
 
-    reader = tf.train.load_checkpoint(str(run / f"checkpoints/{iteration}/tf_ckpt-{iteration}"))
+    folder = run / "checkpoints" / ("" if is_dopamines else str(iteration))
+    reader = tf.train.load_checkpoint(str(folder / f"tf_ckpt-{iteration}"))
     names = reader.get_variable_to_shape_map()
     return {name: reader.get_tensor(name) for name in names if name.endswith("kernel")}
 
@@ -85,6 +91,20 @@ def tensorflow_commands(name, run, breakout, cartpole):
         yield train_command(run / "vectors", cartpole, name, *as_bytes), 1
         yield train_command(run / "vectors", cartpole, name, *as_floats), 0
         yield ["evaluate", str(run / "vectors"), "--episodes=1"], 0
+        online = [
+            *as_floats,
+            "import dopamine.discrete_domains.gym_lib",
+            "Runner.create_environment_fn = @gym_lib.create_gym_environment",
+            "create_gym_environment.environment_name = 'CartPole'",
+            "create_gym_environment.version = 'v1'",
+            *(f"Runner.{n} = 1" for n in ("num_iterations", "training_steps", "evaluation_steps")),
+            *(f"Wrapped{kind}ReplayBuffer.replay_capacity = 99" for kind in ("", "Prioritized")),
+            f"create_agent.agent_name = '{name.removeprefix('tf_')}'",
+            f"{owner}.optimizer = @tf.train.AdamOptimizer()",
+            f"OfflineToOnline.init_checkpoint_dir = '{run / 'vectors'}'",
+        ]
+        flags = [f"--base_dir={run / 'online'}", "--gin_files=online", "--gin_bindings"]
+        yield ["online", *flags, *online], 0
 
 
 def test_tensorflow_agents(breakout, cartpole, tmp_path):
@@ -102,6 +122,8 @@ def test_tensorflow_agents(breakout, cartpole, tmp_path):
         run = tmp_path / name
         if name != "tf_iqn":
             assert moved(*(tensorflow_weights(run / "vectors", n) for n in (0, 1)), "Online")
+            started = tensorflow_weights(run / "online", 0, is_dopamines=True)  # before any update
+            np.testing.assert_equal(started, tensorflow_weights(run / "vectors", 1))
         before, after = tensorflow_weights(run, 0), tensorflow_weights(run, 1)
         assert moved(before, after, "Online") and moved(before, after, "Target")
         assert [entry.updates for entry in read_results(run).iterations] == [2, 4]
