@@ -1,4 +1,4 @@
-"""Trains the eight baselines on recorded Breakout with the small network, three seeds each.
+"""Trains the baselines on recorded Breakout with the small network, three seeds each.
 
     python benchmarks/baselines.py [--base_dir runs/baselines]
 

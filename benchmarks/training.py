@@ -1,0 +1,186 @@
+"""Times evaluation and updates in `train` against the first release, and CQL against d3rlpy.
+
+    PYTHONPATH=build/peers python -m benchmarks.training
+
+Each side runs in a process of its own, on the same cores and data. Start-up is left out alike.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import recordings, workbench
+from offline_replay import ReplayWriter, open_dataset
+
+ROOT, RELEASE = Path(__file__).resolve().parents[1], "48e6067"
+# No game of Pong ends this soon, so the number of steps that count is known exactly.
+EPISODE_STEPS = 700
+PUBLISHED_UPDATES, PUBLISHED_EVALUATION_STEPS = 62_500, 125_000
+MINATAR = [
+    "OfflineNetwork.convolutions = ((16, 3, 1),)",
+    "OfflineNetwork.padding = 'VALID'",
+    "OfflineNetwork.hidden = (128,)",
+    "JaxDQNAgent.stack_size = 1",
+    "JaxDQNAgent.target_update_period = 2000",
+]
+
+
+def last_iteration(
+    tree: Path, data: Path, config: str, bindings: list[str], **schedule: int
+) -> dict[str, Any]:
+    """Runs the `train` command of the package in `tree`."""
+    schedule["max_steps_per_episode"] = EPISODE_STEPS
+    bindings = [*bindings, *(f"FixedReplayRunner.{name} = {n}" for name, n in schedule.items())]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [
+            *(sys.executable, "-m", "offline_replay", "train", f"--base_dir={scratch}/run"),
+            *(f"--replay_dir={data}", f"--gin_files={config}"),
+            *(f"--gin_bindings={binding}" for binding in bindings),
+        ]
+        variables = {"PYTHONPATH": str(tree), "OFFLINE_REPLAY_CACHE": f"{scratch}/cache"}
+        done = subprocess.run(
+            command, cwd=tree, env=os.environ | variables, capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(done.stderr)
+        return json.loads(Path(scratch, "run/results.json").read_text())["iterations"][-1]
+
+
+def steps_a_second(iteration: dict[str, Any]) -> float:
+    return len(iteration["eval_returns"]) * EPISODE_STEPS / iteration["eval_seconds"]
+
+
+def evaluation_rate(tree: Path, pong: Path, episodes: int) -> float:
+    """This includes compiling the policy and starting the emulators."""
+    schedule = {"training_steps": 4, "evaluation_steps": episodes * EPISODE_STEPS}
+    return steps_a_second(last_iteration(tree, pong, "cql", [], num_iterations=1, **schedule))
+
+
+def minatar_rate(tree: Path, data: Path, updates: int) -> float:
+    schedule = {"num_iterations": 2, "training_steps": 4 * updates, "evaluation_steps": 0}
+    return updates / last_iteration(tree, data, "dqn", MINATAR, **schedule)["train_seconds"]
+
+
+def our_cql_rates(pong: Path, updates: int, episodes: int) -> tuple[float, float]:
+    """With no padding, which makes our network the same as d3rlpy's."""
+    schedule = {"training_steps": 4 * updates, "evaluation_steps": episodes * EPISODE_STEPS}
+    bindings = ["OfflineNetwork.padding = 'VALID'"]
+    iteration = last_iteration(ROOT, pong, "cql", bindings, num_iterations=2, **schedule)
+    return updates / iteration["train_seconds"], steps_a_second(iteration)
+
+
+def d3rlpy_cql_rates(pong: Path, updates: int, episodes: int) -> tuple[float, float]:
+    """Through its own `fit`, Atari wrapper and evaluator, each after a short first call."""
+    import ale_py
+    import d3rlpy
+    import gymnasium
+    import structlog
+    import torch
+
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    d3 = d3rlpy.dataset
+    logged = [
+        d3.Episode(e.observations[:, None], e.actions[:, None], e.rewards[:, None], e.terminated)
+        for e in open_dataset(pong).episodes
+    ]
+    picker = d3.FrameStackTransitionPicker(n_frames=4)
+    buffer = d3.ReplayBuffer(d3.InfiniteBuffer(), transition_picker=picker, episodes=logged)
+    cql = d3rlpy.algos.DiscreteCQLConfig(
+        learning_rate=5e-5,
+        optim_factory=d3rlpy.optimizers.AdamFactory(eps=3.125e-4),
+        q_func_factory=d3rlpy.models.QRQFunctionFactory(n_quantiles=200),
+        observation_scaler=d3rlpy.preprocessing.PixelObservationScaler(),
+        target_update_interval=2000,
+    ).create()
+    for count in (5, updates):
+        started = time.perf_counter()
+        quiet = d3rlpy.logging.NoopAdapterFactory()
+        cql.fit(buffer, count, count, logger_adapter=quiet, show_progress=False)
+    update_rate = updates / (time.perf_counter() - started)
+
+    gymnasium.register_envs(ale_py)
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    game = gymnasium.make("PongNoFrameskip-v4", repeat_action_probability=0.25)
+    game, lengths = d3rlpy.envs.Atari(game, num_stack=4, is_eval=True), []
+    step = game.step
+    game.step = lambda action: (lengths.append(1), step(action))[1]
+    cql.predict(game.reset()[0][None])
+    started = time.perf_counter()
+    d3rlpy.metrics.EnvironmentEvaluator(game, n_trials=episodes, epsilon=0.001)(cql, buffer)
+    return update_rate, len(lengths) / (time.perf_counter() - started)
+
+
+def iteration_minutes(update_rate: float, step_rate: float) -> float:
+    return (PUBLISHED_UPDATES / update_rate + PUBLISHED_EVALUATION_STEPS / step_rate) / 60
+
+
+def write_grids(folder: Path) -> Path:
+    """Random observations of MinAtar's shape. What they show does not change the time."""
+    random = np.random.default_rng(0)
+    with ReplayWriter(folder, stack_size=1) as writer:
+        for _ in range(200):
+            grids = (random.random((100, 10, 10, 4)) < 0.1).astype(np.uint8)
+            writer.add_episode(grids, random.integers(0, 6, 100), random.random(100) // 0.9)
+    return folder
+
+
+def main() -> None:
+    parser = workbench.parser(__doc__)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
+    rows = ("evaluation", "minatar", "d3rlpy")
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    args = parser.parse_args()
+    workbench.start(args.work_dir)
+
+    def scaled(count: int) -> int:
+        return max(1, round(count * args.scale))
+
+    table = []
+
+    def add_row(work: str, peer: str, theirs: float, ours: float, ratio: float) -> None:
+        table.append([work, peer, f"{theirs:,.1f}", f"{ours:,.1f}", f"{ratio:.2f}x"])
+
+    if set(args.rows) != {"minatar"}:
+        steps = max(1000, scaled(5000))
+        recordings.recorded(args.work_dir, "Pong", steps)
+        pong = args.work_dir.absolute() / "recorded" / str(steps) / "Pong"
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            sys.exit(f"This needs a clone that has commit {RELEASE}. {archive.stderr.decode()}")
+        subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+        trees = (Path(scratch), ROOT)
+        if "evaluation" in args.rows:
+            with workbench.on_cores(2):
+                theirs, ours = (evaluation_rate(tree, pong, scaled(48)) for tree in trees)
+            work = "Evaluation steps a second, Nature network, two cores"
+            add_row(work, RELEASE, theirs, ours, ours / theirs)
+        if "minatar" in args.rows:
+            grids = write_grids(Path(scratch, "grids"))
+            with workbench.on_cores(1):
+                theirs, ours = (minatar_rate(tree, grids, scaled(4000)) for tree in trees)
+            work = "Updates a second, MinAtar-sized network, one core"
+            add_row(work, RELEASE, theirs, ours, ours / theirs)
+    if "d3rlpy" in args.rows:
+        with workbench.on_cores(2):
+            peer = workbench.in_new_process(d3rlpy_cql_rates, pong, scaled(200), scaled(4))
+            own = our_cql_rates(pong, scaled(200), scaled(16))
+        theirs, ours = iteration_minutes(*peer), iteration_minutes(*own)
+        work = "Minutes of a published CQL iteration, from the next two rows, two cores"
+        add_row(work, "d3rlpy", theirs, ours, theirs / ours)
+        for place, work in enumerate(("Its updates a second", "Its evaluation steps a second")):
+            add_row(work, "d3rlpy", peer[place], own[place], own[place] / peer[place])
+    workbench.print_table("Training", ["Work", "Against", "Theirs", "Ours", "Speed-up"], table)
+
+
+if __name__ == "__main__":
+    main()
