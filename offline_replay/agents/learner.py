@@ -13,7 +13,7 @@ import optax
 from flax import traverse_util
 
 from offline_replay.agents.batch import Batch
-from offline_replay.agents.model import Model, Networks, Weights
+from offline_replay.agents.model import Model, Networks, Transposed, Weights
 from offline_replay.agents.objective import Objective
 from offline_replay.agents.updates import Augmentation, Updates
 from offline_replay.errors import DatasetError
@@ -34,7 +34,18 @@ class Snapshot:
     def action_values(self, states: Any, seeds: Any = 0) -> Array:
         """Of shape (batch, actions). A row's random numbers depend on its state and seed alone."""
         seeds = np.broadcast_to(np.asarray(seeds).astype(np.uint32), len(states))
-        return np.asarray(self.model.action_values(self.weights, states, seeds))
+        weights = self._for_batches if len(states) > 1 else self.weights
+        return np.asarray(self.model.action_values(weights, states, seeds))
+
+    @functools.cached_property
+    def _for_batches(self) -> Weights:
+        """A CPU multiplies a small batch by a large matrix twice as fast if that is transposed."""
+
+        def stored(leaf: jax.Array) -> Any:
+            return Transposed(leaf.T) if leaf.ndim == 2 and leaf.size >= 1 << 20 else leaf
+
+        on_cpu = jax.default_backend() == "cpu"
+        return jax.tree.map(stored, self.weights) if on_cpu else self.weights
 
     def features(self, states: Any) -> Array:
         return np.asarray(self.model.features(self.weights, states))
@@ -72,12 +83,8 @@ class Learner:
             online, target = self.model.first_weights(jax.random.split(key)[0], states, batch)
             return online, target, optimizer.init(online)
 
-        initialize, inputs = jax.jit(first_trees), (key, example_states, example_batch)
-        self.online, self.target, self.optimizer_state = initialize(*inputs)
-        # On a CPU, XLA's convolutions are slower inside a loop than outside.
-        self._loops_slowly = jax.default_backend() == "cpu" and "conv_general_dilated" in str(
-            initialize.trace(*inputs).jaxpr
-        )
+        trees = jax.jit(first_trees)(key, example_states, example_batch)
+        self.online, self.target, self.optimizer_state = trees
         self.sync_target()
         self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
         self._sums: dict[str, float] = collections.defaultdict(float)
@@ -101,10 +108,16 @@ class Learner:
         losses: jax.Array = rows
         return losses
 
+    @functools.cached_property
     def updates_a_call(self) -> int:
         """How many batches `train` should be given at a time."""
-        if self._example is None or self._loops_slowly:
+        if self._example is None:
             return 1
+        if jax.default_backend() == "cpu":  # where XLA's convolutions are slower inside a loop
+            loss = jax.make_jaxpr(self.model.loss)
+            program = loss(self.online, self.target, self._example, self._key)
+            if jax.lax.conv_general_dilated_p.name in str(program):
+                return 1
         size = sum(values.nbytes for values in jax.tree.leaves(self._example))
         return int(max(1, min(_MOST_FUSED, _MOST_FUSED_BYTES // size)))
 
@@ -114,7 +127,7 @@ class Learner:
         Between two of them, the target is synced if a multiple of `target_period` lies from the
         first up to, but not at, the second. Syncs before and after them are left to the caller.
         """
-        if room := max(0, self.updates_a_call() - len(steps)):  # so that one shape is compiled
+        if room := max(0, self.updates_a_call - len(steps)):  # so that one shape is compiled
             batches = jax.tree.map(
                 lambda x: np.concatenate([x, np.zeros((room, *x.shape[1:]), x.dtype)]), batches
             )

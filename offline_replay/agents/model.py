@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,12 @@ Networks = nn.Module | Mapping[str, nn.Module]
 Metrics = dict[str, jax.Array]
 _ONLY = ""  # stands for the name of an objective's only network
 _OUR_METRICS = ("loss", "mean_q", "agreement")
+
+
+class Transposed(NamedTuple):
+    """A matrix of weights as it is stored for acting. XLA folds its way back into the product."""
+
+    matrix: jax.Array
 
 
 class Model:
@@ -139,6 +145,12 @@ class Model:
         return (rows.reshape(count) if rows.ndim else rows), means
 
     def _action_values(self, weights: Weights, states: jax.Array, seeds: jax.Array) -> jax.Array:
+        weights = jax.tree.map(
+            lambda leaf: leaf.matrix.T if isinstance(leaf, Transposed) else leaf,
+            weights,
+            is_leaf=lambda node: isinstance(node, Transposed),
+        )
+
         def of_row(state: jax.Array, seed: jax.Array) -> jax.Array:
             digest = state.astype(jnp.float32).view(jnp.uint32).sum()
             key = jax.random.fold_in(jax.random.PRNGKey(seed), digest)

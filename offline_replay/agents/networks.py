@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ _INITIALIZERS = {
     "rainbow": nn.initializers.variance_scaling(1 / math.sqrt(3), "fan_in", "uniform"),
 }
 _COSINES = 64  # the length of IQN's embedding of a quantile level
-_MOST_COPIED = 1 << 14  # values in all the windows of one image. MinAtar has at most 9,000.
+_MOST_COPIED = 1 << 17  # values in all the windows of one image
 
 
 class Output(NamedTuple):
@@ -56,12 +57,12 @@ class OfflineNetwork(nn.Module):
     hidden: tuple[int, ...] = (512,)
     initializer: str = "xavier"
     motion_gain: float | None = None
-    torso: nn.Module | None = None
+    torso: nn.Module | None = dataclasses.field(default=None, kw_only=True)
 
     @staticmethod
     def encoder() -> OfflineNetwork:
         """The layers before the dense ones. Several heads can share its `features`."""
-        return OfflineNetwork(1, hidden=())
+        return OfflineNetwork(0, hidden=())
 
     @staticmethod
     def head(num_actions: int, heads: int = 1) -> OfflineNetwork:
@@ -93,8 +94,8 @@ class OfflineNetwork(nn.Module):
             bias = self.param(f"conv{depth}_bias", nn.initializers.zeros, (filters,))
             if depth == 0 and gain is not None:
                 kernel = on_changes(kernel, states.shape[-1], gain)
-            # Later layers gain by it only where they need no padding.
-            by_tiles = jax.default_backend() == "cpu" and (depth == 0 or self.padding == "VALID")
+            # Acting takes one state at a time and no gradient, so only its first layer gains.
+            by_tiles = jax.default_backend() == "cpu" and (depth == 0 or len(x) > 1)
             x = nn.relu(convolve(x, kernel, stride, self.padding, by_tiles) + bias)
         x = x.reshape(len(x), -1)
 
@@ -107,6 +108,8 @@ class OfflineNetwork(nn.Module):
             x = x[:, None] * nn.relu(embed(cosines))
         for depth, width in enumerate(widths):
             x = nn.relu(nn.Dense(width, kernel_init=init, name=f"hidden{depth}")(x))
+        if not self.num_actions:
+            return Output(jnp.zeros((len(x), 0, self.heads)), x)
         values = nn.Dense(self.num_actions * self.heads, kernel_init=init, name="output")(x)
         if levels is not None:
             return Output(values.swapaxes(1, 2), x)
@@ -161,14 +164,18 @@ def on_changes(kernel: jax.Array, stack_size: int, gain: float) -> jax.Array:
 def convolve(
     images: jax.Array, kernel: jax.Array, stride: int, padding: str, by_tiles: bool
 ) -> jax.Array:
-    """A strided convolution. `by_tiles` gives the same result, with a faster gradient on CPU."""
+    """A strided convolution. `by_tiles` gives the same result from a matrix product, if it can.
+
+    On a CPU that has a faster gradient, and is no slower inside a loop of fused updates.
+    """
     size, sides, strides = len(kernel), images.shape[1:3], (stride, stride)
-    is_tiled = size == 2 * stride and not any(side % stride for side in sides)
+    margins = jax.lax.padtype_to_pads(sides, (size, size), strides, padding)
+    padded = (side + sum(margin) for side, margin in zip(sides, margins, strict=True))
+    is_tiled = size == 2 * stride and not any(side % stride for side in padded)
     is_small = math.prod(images.shape[1:]) * size**2 <= _MOST_COPIED * stride**2
     if not (by_tiles and (is_tiled or is_small)):
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(images, kernel, strides, padding, None, None, layout)
-    margins = jax.lax.padtype_to_pads(sides, (size, size), strides, padding)
     images = jnp.pad(images, [(0, 0), *margins, (0, 0)])
     return (_by_tiles if is_tiled else _by_windows)(images, kernel, stride)
 

@@ -80,7 +80,7 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
         return replay
 
     def _build_networks_and_optimizer(self) -> None:
-        self.learner  # noqa: B018
+        self._sync_weights()  # the learner's first use
 
     @functools.cached_property
     def learner(self) -> Learner:
@@ -143,17 +143,20 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
     def train_steps(self, count: int, advance: Callable[[int], object] = lambda _: None) -> None:
         """Does what `count` calls of `_train_step` do, and tells `advance` of the steps done."""
         stop, period, at_once = self.training_steps + count, self.update_period, self._at_once()
+        if at_once == 1:
+            for _ in range(count):
+                self._train_step()
+                advance(1)
+            return
         while (start := self.training_steps) < stop:
             steps = range(start + -start % period, stop, period)[:at_once]
-            if at_once == 1 or not steps:
-                self._train_step()
-            else:
+            if steps:
                 self._pass_to(steps[0])
                 fields = self._replay.memory.sample_fields(len(steps))
                 batches = as_batch(fields, self.cumulative_gamma)
                 self._current_learner().train(batches, steps, self.target_update_period)
                 self.training_steps = steps[-1]
-                self._pass_to(steps[-1] + 1)
+            self._pass_to(min(steps[-1] + period, stop) if steps else stop)
             advance(self.training_steps - start)
 
     def _at_once(self) -> int:
@@ -164,7 +167,7 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
             for name in hooks
         )
         has_priorities = isinstance(self._replay.memory, PrioritizedFixedReplayBuffer)
-        return self.learner.updates_a_call() if is_ours and not has_priorities else 1
+        return self.learner.updates_a_call if is_ours and not has_priorities else 1
 
     def _pass_to(self, step: int) -> None:
         """Moves on to `step` through steps that have no update left to make."""

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import math
-import numbers
 from typing import Any
 
 import gin
@@ -11,7 +10,7 @@ import jax
 
 from offline_replay.adapters.dopamine import compat
 from offline_replay.agents.objective import Objective
-from offline_replay.errors import UsageError, require_positive, warn
+from offline_replay.errors import UsageError, require_number, require_whole, warn
 
 compat.repair()
 
@@ -34,10 +33,11 @@ def bound_settings() -> dict[str, Any]:
             "define your objective's networks(), or train your network with stock/jax_dqn.gin."
         )
     settings = _DEFAULTS | bound
-    require_positive(**{name: settings[name] for name in ("update_period", "target_update_period")})
-    epsilon, optimizer = settings["epsilon_eval"], settings["optimizer"]
-    if not isinstance(epsilon, numbers.Real) or not 0 <= float(epsilon) <= 1:
-        raise UsageError(f"JaxDQNAgent.epsilon_eval must be from 0 to 1, not {epsilon!r}.")
+    for name in ("stack_size", "update_horizon", "update_period", "target_update_period"):
+        require_whole(f"JaxDQNAgent.{name}", settings[name], 1)
+    for name in ("gamma", "epsilon_eval"):
+        require_number(f"JaxDQNAgent.{name}", settings[name], 0, 1)
+    optimizer = settings["optimizer"]
     if optimizer not in _OPTIMIZERS:
         raise UsageError(f"JaxDQNAgent.optimizer must be one of {_OPTIMIZERS}, not {optimizer!r}.")
     if gin.get_bindings(dqn_agent.create_optimizer).get("name", optimizer) != optimizer:

@@ -1,5 +1,7 @@
 """Each expected value is worked out in the test, by arithmetic or by plain loops."""
 
+import ast
+import inspect
 import math
 
 import jax
@@ -8,7 +10,9 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from offline_replay.agents import losses, objectives
+import offline_replay
+from offline_replay import Network
+from offline_replay.agents import bcq, iql, losses, objectives
 from offline_replay.agents.networks import Output
 
 KEY = jax.random.PRNGKey(3)
@@ -41,6 +45,8 @@ def test_td_is_quadratic_then_linear_and_stops_at_terminals():
     q, next_q = a([[1.0, 9.0], [9.0, 1.0], [0.0, 0.0]]), a([[1.0, 0.0], [2.0, 8.0], [7.0, 7.0]])
     found = losses.td(q, a([0, 1, 0]), a([1.0, 0.0, -1.0]), a([0.5, 0.5, 0.0]), next_q)
     assert found.tolist() == approx([0.125, 2.5, 0.5])
+    found = losses.td(q, a([0, 1, 0]), a([1.0, 0.0, -1.0]), a([0.5, 0.5, 0.0]), next_q, "mse")
+    assert found.tolist() == approx([0.25, 9.0, 1.0])
 
 
 def test_no_gradient_reaches_a_target():
@@ -137,3 +143,50 @@ def test_iqn_regresses_at_the_levels_that_it_drew():
 def test_cloning_is_cross_entropy():
     online = table([[0.0], [math.log(3)]], [[0.0], [0.0]])
     assert loss_of(objectives.BC(), online, None, action=1) == approx(-math.log(0.75), rel=1e-5)
+
+
+def heads(**tables):
+    """Networks on a shared encoder, whose features are the state's row number."""
+    return Network({"encoder": lambda states: Output(None, states)} | tables)
+
+
+def test_bcq_follows_the_best_likely_action_at_its_target_value():
+    logits = np.log([[2.0, 1.0, 1.0], [1.0, 0.4, 0.2]])  # In the next state, 0.2 is under 0.3.
+    online = heads(
+        q=table([[1.0], [0.0], [0.0]], [[1.0], [2.0], [9.0]]),
+        behaviour=table(*logits[..., None].tolist()),
+    )
+    target = heads(q=table([[0.0]] * 3, [[7.0], [6.0], [8.0]]))
+    rows, metrics = bcq.BCQ().loss(online, target, one_step(), KEY)
+    expected = huber(1 + 0.5 * 6 - 1) - math.log(2 / 4) + 0.01 * math.log(2) ** 2 / 3
+    assert (rows[0], metrics["allowed_actions"][0]) == approx((expected, 3), rel=1e-5)
+    assert bcq.BCQ().action_values(online, a([1]), KEY)[0].tolist() == [1, 2, -math.inf]
+    assert [bcq.BCQ(t).action_values(online, a([1]), KEY).argmax() for t in (0, 1)] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("value", "side", "weight"), [(1.5, 0.7, math.exp(1.5)), (3, 0.3, math.exp(-3)), (0, 0.7, 100)]
+)
+def test_iql_adds_its_three_losses_and_each_trains_its_own_head(value, side, weight):
+    def loss(values):
+        online = heads(
+            q=table([[1.0, 5.0], [9.0, 9.0]], [[9.0, 9.0]] * 2),
+            value=lambda states: Output(values[states, None, None], None),
+            policy=table([[0.0], [math.log(3)]], [[0.0], [0.0]]),
+        )
+        target = heads(q=table([[2.5, 2.0], [9.0, 9.0]], [[9.0, 9.0]] * 2))  # The lower is 2.
+        return iql.IQL().loss(online, target, one_step(), KEY)[0][0]
+
+    found, gradient = jax.value_and_grad(loss)(a([value, 4.0]))
+    td = (1 + 0.5 * 4 - 1) ** 2 + (1 + 0.5 * 4 - 5) ** 2
+    assert found == approx(side * (2 - value) ** 2 + td - weight * math.log(0.25), rel=1e-5)
+    assert gradient.tolist() == approx([-2 * side * (2 - value), 0])
+
+
+@pytest.mark.parametrize("module", [bcq, iql])
+def test_the_newest_baselines_are_a_page_of_public_names(module):
+    source = inspect.getsource(module)
+    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+    (ours,) = (node for node in imports if node.module.startswith("offline_replay"))
+    assert ours.module == "offline_replay" and len(source.splitlines()) < 80
+    assert {alias.name for alias in ours.names} <= set(offline_replay.__all__)

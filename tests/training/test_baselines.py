@@ -4,8 +4,7 @@ import gin
 import numpy as np
 import pytest
 
-from offline_replay import ReplayWriter, open_dataset
-from offline_replay.training.evaluation import load_trained
+from offline_replay import ReplayWriter, load_policy, open_dataset
 from offline_replay.training.experiment import BASELINES
 from offline_replay.training.gin_files import SHIPPED, load_gin
 from tests.training.runs import arrays, moved, train_briefly
@@ -18,6 +17,7 @@ PUBLISHED = {  # objective, learning rate, Adam's epsilon
     "c51": ("C51(num_atoms=51, vmin=-10.0, vmax=10.0)", 2.5e-4, 3.125e-4),
     "dr3": ("DR3(coefficient=0.1)", 5e-5, 3.125e-4),
     "bc": ("BC()", 6.25e-5, 1.5e-4),
+    "bcq": ("BCQ(threshold=0.3, logit_penalty=0.01)", 6.25e-5, 1.5e-4),
 }
 
 
@@ -36,10 +36,17 @@ def test_published_settings(name):
     assert agent["target_update_period"] / agent["update_period"] == 2_000
 
 
+def test_trains_the_impala_network(breakout, tmp_path):
+    thin = ["Impala.widths = (2, 2)", "Impala.blocks = 0", "OfflineNetwork.hidden = (8,)"]
+    train_briefly(tmp_path, breakout, "bcq impala", *thin, evaluation_steps=0)
+    assert moved(arrays(tmp_path, 0), arrays(tmp_path, 1), "online/encoder/params/torso/")
+
+
 @pytest.mark.parametrize("name", [*BASELINES, "demonstrations"])
 def test_trains_on_atari(name, breakout, tmp_path):
     game = "atari_lib.create_atari_environment.game_name = 'Breakout'"
-    results = train_briefly(tmp_path, breakout, f"configs/{name}.gin", game)
+    narrow = [] if name == "cql" else ["OfflineNetwork.hidden = (32,)"]  # Checkpoints are large.
+    results = train_briefly(tmp_path, breakout, f"configs/{name}.gin", game, *narrow)
     assert (results.game, results.config) == ("Breakout", name)
     assert [entry.updates for entry in results.iterations] == [2, 4]
     assert moved(arrays(tmp_path, 0), arrays(tmp_path, 1))
@@ -77,7 +84,6 @@ def test_dqn_finds_the_values_of_a_chain(tmp_path):
         "JaxDQNAgent.gamma = 0.5",
     ]
     train_briefly(tmp_path / "run", tmp_path / "data", "dqn cartpole", *bindings)
-    agent = load_trained(tmp_path / "run").agent
-    values = agent.network_def.apply(agent.online_params, np.stack([first, second])[..., None])
-    np.testing.assert_allclose(values.values[..., 0], [[0, 0.5], [1, 0]], atol=0.02)
-    assert [agent.begin_episode(state) for state in (first, second)] == [1, 0]
+    policy, states = load_policy(tmp_path / "run"), np.stack([first, second])[..., None]
+    np.testing.assert_allclose(policy.action_values(states), [[0, 0.5], [1, 0]], atol=0.02)
+    assert [policy.agent.begin_episode(state) for state in (first, second)] == [1, 0]
