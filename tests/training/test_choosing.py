@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from offline_replay import open_dataset
+from offline_replay import load_policy, open_dataset
 from offline_replay.errors import DatasetWarning, MissingFileError, UsageError
 from offline_replay.training.best import Criterion
 from offline_replay.training.checkpoints import find_checkpoint, saved_iterations
@@ -45,6 +45,18 @@ def test_held_out_episodes_are_scored_and_never_trained_on(cartpole, tmp_path):
     losses = [entry.metrics["validation_loss"] for entry in results.iterations]
     assert scalars(tmp_path, "Validation/loss") == pytest.approx(losses)
     assert find_checkpoint(tmp_path, "best").iteration == np.argmin(losses)
+
+
+def test_a_stock_agent_gets_its_agreement(cartpole, tmp_path):
+    network = ["JaxDQNAgent.network = @ClassicControlDQNNetwork", "JaxDQNAgent.stack_size = 1"]
+    bindings = [*network, "JaxDQNAgent.observation_shape = (4,)", OFF]
+    settings = {"validation_fraction": 0.25, "num_iterations": 1}
+    with pytest.raises(UsageError, match="cannot be evaluated while it trains"):
+        train_briefly(tmp_path, cartpole, "jax_dqn", *bindings, overlap_evaluation=True)
+    (entry,) = train_briefly(tmp_path, cartpole, "jax_dqn", *bindings, **settings).iterations
+    batch = open_dataset(cartpole).split(0.25)[1].transitions(stack_size=1)[:]
+    agreement = np.mean(load_policy(tmp_path)(batch.state) == batch.action)
+    assert entry.metrics == {"validation_agreement": pytest.approx(agreement)}
 
 
 def test_the_best_checkpoint_outlives_pruning_and_resumes(cartpole, tmp_path):

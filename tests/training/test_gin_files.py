@@ -61,6 +61,8 @@ def test_an_overlay_before_a_baseline_is_warned_of(tmp_path, files, expected):
 
 @pytest.mark.parametrize("module", ["gym_lib", "legacy_networks"])
 def test_dopamines_cartpole_network_is_found_under_either_name(tmp_path, module):
-    (tmp_path / "mine.gin").write_text(f"DQNAgent.network = @{module}.CartpoleDQNNetwork")
+    (tmp_path / "mine.gin").write_text(
+        f"import dopamine.discrete_domains.gym_lib\nDQNAgent.network = @{module}.CartpoleDQNNetwork"
+    )
     load_gin(["base", "mine.gin"])
     assert gin.get_bindings("DQNAgent")["network"].__name__ == "CartpoleDQNNetwork"

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -66,6 +67,22 @@ def test_evaluation_overlaps_training_and_plays_its_own_iterations_weights(
     monkeypatch.setattr(scoring, "score", late)
     assert history_of("overlapped", overlap_evaluation=True) == expected
     assert all(same(*(arrays(run, n) for run in tmp_path.iterdir())) for n in (0, 1))
+
+
+def test_ctrl_c_ends_an_overlapping_evaluation(cartpole, tmp_path, monkeypatch):
+    from offline_replay.training.agent import OfflineAgent
+
+    def interrupted(agent, *arguments):
+        if agent.training_steps:
+            raise KeyboardInterrupt
+        train_steps(agent, *arguments)
+
+    train_steps, endless = OfflineAgent.train_steps, {"evaluation_steps": 10**9}
+    monkeypatch.setattr(OfflineAgent, "train_steps", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train_briefly(tmp_path, cartpole, "dqn cartpole", overlap_evaluation=True, **endless)
+    assert not [t for t in threading.enumerate() if t.name.startswith("evaluation")]
+    assert saved_iterations(tmp_path) == []
 
 
 def test_priorities_survive_a_resume(cartpole, tmp_path):

@@ -176,7 +176,8 @@ def root(tmp_path):
 
 def test_a_named_game_gets_no_more_files_than_were_given(root, tmp_path):
     given = [root / "Pong/1/replay_logs/$store$_action_ckpt.1.gz", root / "Breakout"]
-    assert train_briefly(tmp_path / "a", given, "dqn", *TINY, game="pong").game == "Pong"
+    load_gin(["dqn"], TINY)
+    assert FixedReplayRunner(tmp_path / "a", replay_dir=given, game="pong").results.game == "Pong"
     (source,) = data_used(tmp_path / "a")["sources"]
     assert (source["game"], source["suffixes"]) == ("Pong", "1")
     assert find_data(tmp_path / "b", root, only_games="breakout").tasks == [Task("Breakout")]
@@ -239,7 +240,8 @@ def test_a_dataset_can_be_given_directly(cartpole, tmp_path):
 def test_another_rom_and_unclipped_rewards_are_warned_of(tmp_path):
     data = write_frames(tmp_path / "Freeway", actions=3, reward=2.0, ours=False)
     with pytest.warns(DatasetWarning) as caught:
-        train_briefly(tmp_path / "run", data, "dqn", *TINY, rom=other_rom(tmp_path, "freeway"))
+        load_gin(["dqn"], TINY)
+        FixedReplayRunner(tmp_path / "run", replay_dir=data, rom=other_rom(tmp_path, "freeway"))
     messages = " ".join(str(warning.message) for warning in caught)
     assert "another ROM of Freeway" in messages and "not clipped" in messages
 

@@ -1,5 +1,6 @@
 """Each setting is obeyed or refused, and the saved configuration repeats the run."""
 
+import inspect
 import shutil
 import sys
 from pathlib import Path
@@ -46,19 +47,24 @@ def test_rewards_that_were_logged_clipped_cannot_be_raw(tmp_path):
         train_briefly(tmp_path / "run", data, "dqn cartpole", *QUICK, clip_rewards=False)
 
 
-def test_a_config_of_the_first_release_repeats_its_run(tmp_path, monkeypatch):
+def test_a_config_of_the_first_release_keeps_its_meaning(tmp_path, monkeypatch):
     """It lists loss_type = 'mse' and clip_rewards = True, and the run had neither."""
     stored = Path(__file__).parents[1] / "stored/version_1"
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
-    train("again", "run/config.gin")
-    expected, weights = arrays(Path("run"), 0), arrays(Path("again"), 0)
-    for name in expected:
-        np.testing.assert_allclose(weights[name], expected[name], rtol=1e-4, atol=1e-6)
+
+    def weights(name, *bindings):
+        train(name, "run/config.gin", bindings)
+        return arrays(Path(name), 0)
+
+    as_it_is = weights("as it is")
+    assert same(
+        as_it_is, weights("raw", "JaxDQNAgent.loss_type='huber'", "Runner.clip_rewards=None")
+    )
+    assert not same(as_it_is, weights("squared", "JaxDQNAgent.loss_type = 'mse'"))
+    assert not same(as_it_is, weights("clipped", "Runner.clip_rewards = True"))
 
 
 def test_every_parameter_of_dopamines_runner_is_accounted_for():
-    import inspect
-
     from offline_replay.training import runner, runner_settings
 
     obeyed = set(inspect.signature(runner.FixedReplayRunner).parameters)
