@@ -26,6 +26,7 @@ LOCK_NAME = ".train.lock"  # held by the process that trains in a folder
 _RECORD, _ARRAYS, _BUNDLE = "checkpoint.json", "agent.npz", "bundle.pickle"
 _SCRATCH = ".scratch"  # Whatever a kill leaves here is never read.
 _REMEDY = "Delete this checkpoint's folder, and the one before it is used"
+_SAME_AGENT = "Use the agent, network and optimizer that it was trained with"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +193,7 @@ def resume_agent(agent: Any, checkpoint: TrainingCheckpoint) -> None:
         agent.set_arrays(_read_arrays(folder), folder)
         with _readable(folder):
             agent._replay.load(str(folder), number)
-    elif (random_key := _unbundle(agent, checkpoint)) is not None:
+    elif (random_key := _unbundle(agent, checkpoint, _REMEDY)) is not None:
         agent._rng = random_key
 
 
@@ -204,7 +205,7 @@ def load_weights(agent: Any, checkpoint: TrainingCheckpoint) -> None:
         agent.set_arrays(_read_arrays(checkpoint.folder), checkpoint.folder, weights_only=True)
     else:
         with _only_the_learner(agent):
-            _unbundle(agent, checkpoint)
+            _unbundle(agent, checkpoint, _SAME_AGENT)
 
 
 def start_from(agent: Any, path: Path) -> None:
@@ -223,9 +224,10 @@ def start_from(agent: Any, path: Path) -> None:
     elif hasattr(agent, "get_arrays"):
         raise DatasetError(path, "it is a stock agent's", "Train with a config from configs/stock")
     else:
-        with _only_the_learner(agent):
+        with _only_the_learner(agent), _readable(folder, _SAME_AGENT):
             bundle = pickle.loads(Path(folder, f"ckpt.{number}").read_bytes())
-            agent.unbundle(str(folder), number, bundle)
+            if not agent.unbundle(str(folder), number, bundle):
+                raise DatasetError(folder, "the agent cannot restore it", _SAME_AGENT)
     agent.training_steps = 0
 
 
@@ -234,11 +236,11 @@ def _read_arrays(folder: Path) -> dict[str, Any]:
         return dict(arrays)
 
 
-def _unbundle(agent: Any, checkpoint: TrainingCheckpoint) -> Any:
-    with _readable(checkpoint.folder):
+def _unbundle(agent: Any, checkpoint: TrainingCheckpoint, remedy: str) -> Any:
+    with _readable(checkpoint.folder, remedy):
         bundle, random_key = pickle.loads((checkpoint.folder / _BUNDLE).read_bytes())
         if not agent.unbundle(str(checkpoint.folder), checkpoint.iteration, bundle):
-            raise DatasetError(checkpoint.folder, "the agent cannot restore it", _REMEDY)
+            raise DatasetError(checkpoint.folder, "the agent cannot restore it", remedy)
     return random_key
 
 
@@ -253,6 +255,6 @@ def _only_the_learner(agent: Any) -> Iterator[None]:
         agent.state = state
 
 
-def _readable(path: Path) -> contextlib.AbstractContextManager[None]:
+def _readable(path: Path, remedy: str = _REMEDY) -> contextlib.AbstractContextManager[None]:
     # A damaged pickle can raise anything, and TensorFlow's errors share no base with the rest.
-    return explaining(path, "it cannot be loaded", _REMEDY)
+    return explaining(path, "it cannot be loaded", remedy)

@@ -13,6 +13,7 @@ from typing import Any
 
 import gin
 
+from offline_replay.formats.web import without_credentials
 from offline_replay.training.checkpoints import Setup
 from offline_replay.training.gin_files import load_gin
 
@@ -87,8 +88,8 @@ def _searching(folders: list[str]) -> Iterator[None]:
 
 
 def _unwrapped(write: Callable[..., str]) -> str:
-    """One line a binding. Gin would draw its rules just as wide."""
-    text = re.sub(r"( \\)?\n +", " ", write(max_line_length=1000))
+    """One line a binding, with no URL's password. Gin would draw its rules just as wide."""
+    text = re.sub(r"( \\)?\n +", " ", without_credentials(write(max_line_length=1000)))
     return re.sub(r"(?m)^# ={79,}$", "# " + "=" * 78, text)
 
 

@@ -13,7 +13,7 @@ from offline_replay import ReplayWriter, train
 from offline_replay.errors import DatasetError, DatasetWarning, UsageError
 from offline_replay.training.checkpoints import find_checkpoint
 from offline_replay.training.gin_files import load_gin
-from offline_replay.training.saved_config import restore_config
+from offline_replay.training.saved_config import bound_config, operative_config, restore_config
 from tests.training.runs import BRIEFLY, arrays, same, train_briefly
 
 QUICK = ["FixedReplayRunner.evaluation_steps = 0", "FixedReplayRunner.num_iterations = 1"]
@@ -130,6 +130,12 @@ def test_a_base_dir_that_is_a_file_is_refused(cartpole, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(DatasetError, match="cannot be made a folder"):
         train_briefly(tmp_path / "file", cartpole, "dqn cartpole")
+
+
+def test_a_password_is_never_saved():
+    load_gin(["dqn"], ["FixedReplayRunner.replay_dir = 'http://me:secret@127.0.0.1/Pong'"])
+    for text in (bound_config(), operative_config()):
+        assert "replay_dir = 'http://127.0.0.1/Pong'" in text and "secret" not in text
 
 
 def test_text_stays_text_and_a_users_module_is_found_again(cartpole, tmp_path, monkeypatch):
