@@ -7,20 +7,16 @@ import jax
 
 from offline_replay.agents import losses
 from offline_replay.agents.batch import Batch
-from offline_replay.agents.objective import Network, Objective
+from offline_replay.agents.objective import Network
+from offline_replay.agents.objectives import REM
 
 
 @gin.configurable(module="offline_replay")
 @dataclasses.dataclass(frozen=True)
-class Ensemble(Objective):
-    """Each head is a DQN with a target of its own, and the agent acts on their mean."""
+class Ensemble(REM):
+    """REM's heads without the mixing: each is a DQN with a target of its own."""
 
-    num_heads: int = 200
     loss_type = "huber"
-
-    @property
-    def heads(self) -> int:
-        return self.num_heads
 
     def loss(self, online: Network, target: Network, batch: Batch, key: jax.Array) -> jax.Array:
         def of_head(q: jax.Array, next_q: jax.Array) -> jax.Array:
