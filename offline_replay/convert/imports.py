@@ -167,9 +167,9 @@ def _settings_of_same_import(
         old = settings.get("recipe")
         if settings.get("source") != source or not isinstance(old, dict):
             raise DatasetError(folder, f"its suffix {suffix} is other data", USE_ANOTHER_FOLDER)
-        if "content" in recipe and "content" not in old:
-            raise imported_without_digest(folder, suffix)
-        if changed := [name for name in recipe if old.get(name) != recipe[name]]:
+        # The first release kept no digest, and a setting that it lacked was off.
+        old = dict.fromkeys(recipe, False) | {"content": recipe.get("content")} | old
+        if changed := [name for name in recipe if old[name] != recipe[name]]:
             how = f"with another {' and '.join(changed)}"
             how = "from other content" if "content" in changed else how
             raise DatasetError(
@@ -178,10 +178,9 @@ def _settings_of_same_import(
     return found
 
 
-def imported_without_digest(folder: Path, suffix: int) -> DatasetError:
-    return DatasetError(
-        folder,
-        f"an earlier release imported its suffix {suffix}, and kept nothing that tells whether "
-        "the source is still the same",
-        "Its data can be opened as it is. To import again, name another folder or remove this one",
-    )
+def warn_of_missing_digests(folder: Path, suffixes: list[int]) -> None:
+    if suffixes:
+        warn(
+            f"{folder}: an earlier release imported suffixes {suffixes}, and kept no digest of "
+            "their source. They are reused. If the source has changed, name another folder."
+        )

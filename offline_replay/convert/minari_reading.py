@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import re
@@ -83,6 +84,7 @@ def import_minari(
     elif facts["game"] and is_screen(dataset.observation_space.shape):
         warn(f"{path} holds raw Atari screens. To train on them, import with --preprocess.")
     recipe = {
+        "dataset": hashlib.sha256(text).hexdigest()[:16],
         "content": imports.digest_of(_files_of(path)),
         # JSON has no place for NumPy's integers.
         **{n: v if isinstance(v, str | None) else int(v) for n, v in options.items()},
@@ -99,6 +101,8 @@ def import_minari(
         if lost := {*range(len(earlier))} - {*earlier}:
             cause = f"its suffix {min(lost)} is gone, and an import goes on only after its last"
             raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
+        undigested = [n for n, kept in earlier.items() if "content" not in kept["recipe"]]
+        imports.warn_of_missing_digests(folder, undigested)
         start = max((kept["next_episode"] for kept in earlier.values()), default=0)
         episodes = _episodes(dataset, start, pick_columns, OUR_KEY in metadata, recipe)
         suffixes.add_in_order(episodes, max(earlier, default=-1) + 1, rows_per_suffix)

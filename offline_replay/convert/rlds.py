@@ -97,13 +97,14 @@ def import_rlds(
         imports.earlier_work(folder, SOURCE, recipe) as earlier,
         SuffixSet(path, folder, stack_size, format, **facts) as suffixes,
     ):
-        _require_digests(folder, earlier, reader.is_dqn_replay)
+        _check_older_imports(folder, earlier, reader.is_dqn_replay)
         written: dict[int, dict[str, Any]] = {}
         # Splits that share checkpoints are imported as one.
         for group in [chosen] if reader.mixes_checkpoints else [[split] for split in chosen]:
             marks = {"split": ",".join(group), "content": reader.digest(group)}
             done = {n: kept for n, kept in earlier.items() if kept.get("split") == marks["split"]}
-            if others := [n for n, kept in done.items() if kept["content"] != marks["content"]]:
+            digests = {n: kept["content"] for n, kept in done.items() if "content" in kept}
+            if others := [n for n, digest in digests.items() if digest != marks["content"]]:
                 cause = f"its suffix {others[0]} was imported from other content"
                 raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
             if not reader.has_checkpoints:
@@ -134,15 +135,15 @@ def _split_names(splits: object) -> list[str] | None:
     return [*map(str, names)]
 
 
-def _require_digests(folder: Path, earlier: Mapping[int, Mapping[str, Any]], is_dqn: bool) -> None:
-    for suffix in (n for n, kept in earlier.items() if "content" not in kept):
-        if not is_dqn:
-            raise imports.imported_without_digest(folder, suffix)
+def _check_older_imports(folder: Path, earlier: Mapping[int, Any], is_dqn: bool) -> None:
+    older = [suffix for suffix, kept in earlier.items() if "content" not in kept]
+    if older and is_dqn:
         cause = (
-            f"an earlier release imported its suffix {suffix}, and it dropped real last steps "
+            f"an earlier release imported its suffix {older[0]}, and it dropped real last steps "
             "and took fragments for whole episodes"
         )
         raise DatasetError(folder, cause, imports.USE_ANOTHER_FOLDER)
+    imports.warn_of_missing_digests(folder, older)
 
 
 class _Found(NamedTuple):

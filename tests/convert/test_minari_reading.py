@@ -117,10 +117,13 @@ def test_other_content_with_the_same_metadata_is_never_taken_for_imported(tmp_pa
         import_minari(second, tmp_path / "out")
 
     kept = written_logs.metadata(folder, 0)
-    kept["settings"]["recipe"]["dataset"] = kept["settings"]["recipe"].pop("content")
+    for name in ("content", "preprocess", "clip_rewards"):  # as the first release wrote it
+        del kept["settings"]["recipe"][name]
     (folder / "metadata_ckpt.0.json").write_text(json.dumps(kept))
-    with pytest.raises(DatasetError, match="an earlier release imported its suffix 0"):
-        import_minari(second, tmp_path / "out")
+    with pytest.warns(DatasetWarning, match="kept no digest"):
+        assert import_minari(tmp_path / "moved", tmp_path / "out").reused == (0,)
+    with pytest.raises(DatasetError, match="with another clip_rewards"):
+        import_minari(tmp_path / "moved", tmp_path / "out", clip_rewards=True)
     assert open_dataset(folder).episodes.returns.tolist() == [1]
 
 

@@ -74,9 +74,14 @@ class Converter:
 
     def identify(self, trial: Trial, labels: Labels) -> str:
         """Changes when the labels' meaning or any image does."""
-        values = [labels.episode_ids, labels.scores, labels.rewards, labels.actions]
-        meaning = np.nan_to_num(np.concatenate([*values, [labels.first_frame]]), nan=0.5)
-        return digest(meaning) + self.archive.digest_of(trial)
+        return _digest_of_labels(labels) + self.archive.digest_of(trial)
+
+    def is_source_of(self, trial: Trial, labels: Labels, settings: dict[str, Any]) -> bool:
+        if "content" in settings:
+            return bool(settings["content"] == self.identify(trial, labels))
+        # The first release knew the images only by their size.
+        size = self.archive.size_of(trial)
+        return bool(settings.get("trial_digest") == _digest_of_labels(labels, size))
 
     def convert(self, trial: Trial, labels: Labels, suffix: int) -> dict[str, Any]:
         """Returns the settings that it wrote, which hold the trial's counts."""
@@ -185,3 +190,8 @@ class Converter:
         if self.stop.is_set():
             raise CancelledError
         self.on_frame()
+
+
+def _digest_of_labels(labels: Labels, *more: int) -> str:
+    values = [labels.episode_ids, labels.scores, labels.rewards, labels.actions]
+    return digest(np.nan_to_num(np.concatenate([*values, [labels.first_frame, *more]]), nan=0.5))

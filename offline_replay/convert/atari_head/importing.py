@@ -95,13 +95,15 @@ def import_atari_head(
             )
             written = _convert_all(converter, chosen, earlier, workers or core_count(), skip_bad)
         report = imports.report(archive.path, folder, written, earlier)
+    older = sorted(suffix for suffix, kept in written.items() if "content" not in kept)
+    imports.warn_of_missing_digests(folder, older)
     if any(report.frames_without.values()):
         counts = ", ".join(f"{n:,} no {what}" for what, n in report.frames_without.items() if n)
         warn(
             f"{archive.path}: some frames are incomplete ({counts}). A step that falls on a frame "
             "with no action or no image is left out, and a null reward counts as 0."
         )
-    if unmarked := [kept["trial"] for kept in written.values() if not kept["has_episode_ids"]]:
+    if unmarked := [s["trial"] for s in written.values() if not s.get("has_episode_ids", True)]:
         warn(
             f"{archive.path}: no frame has an episode_id in {', '.join(sorted(unmarked))}. Such a "
             "trial is taken for one cut episode, with no terminal even if a game ended in it."
@@ -124,9 +126,7 @@ def _convert_all(
         labels = converter.archive.labels(trial)
         if suffix not in earlier:
             return converter.convert(trial, labels, suffix)
-        if "content" not in earlier[suffix]:
-            raise imports.imported_without_digest(converter.folder, suffix)
-        if earlier[suffix]["content"] != converter.identify(trial, labels):
+        if not converter.is_source_of(trial, labels, earlier[suffix]):
             cause = f"its suffix {suffix} came from another version of trial {trial.stem.name}"
             raise DatasetError(converter.folder, cause, imports.USE_ANOTHER_FOLDER)
         return earlier[suffix]

@@ -7,6 +7,7 @@ import pytest
 from offline_replay import DatasetError, DatasetWarning, UsageError, import_atari_head, open_dataset
 from offline_replay.cli.main import main
 from offline_replay.convert.atari_head.actions import projection
+from offline_replay.convert.atari_head.archive import Archive
 from offline_replay.formats.games import FULL_ACTION_NAMES, minimal_actions
 from tests import written_logs
 from tests.atari_head_trials import (
@@ -248,14 +249,17 @@ def test_a_trial_with_other_pixels_of_the_same_size_is_not_reused(tmp_path):
         import_atari_head(images.parent, tmp_path / "out")
 
 
-def test_a_trial_that_the_first_release_imported_is_kept_and_not_vouched_for(tmp_path):
+def test_a_trial_that_the_first_release_imported_is_reused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Archive, "size_of", lambda *_: 210)  # It varies with the compressors.
     report, _ = imported(tmp_path, labels([1]), numbered_images(1))
     kept = written_logs.metadata(report.folder, 0)
-    kept["settings"]["trial_digest"] = kept["settings"].pop("content")[:16]
+    del kept["settings"]["content"], kept["settings"]["has_episode_ids"]
+    kept["settings"]["trial_digest"] = "10cf7d7a254e1be6"  # as that release wrote it
     (report.folder / "metadata_ckpt.0.json").write_text(json.dumps(kept))
-    with pytest.raises(DatasetError, match="an earlier release imported its suffix 0"):
-        imported(tmp_path, labels([1]), numbered_images(1))
-    assert len(open_dataset(report.folder)) == 1
+    with pytest.warns(DatasetWarning, match="kept no digest"):
+        assert imported(tmp_path, labels([1]), numbered_images(1))[0].reused == (0,)
+    with pytest.raises(DatasetError, match="another version of trial"):
+        imported(tmp_path, labels([2]), numbered_images(1))
 
 
 def test_a_trial_with_no_episode_ids_is_named_each_time(tmp_path):
