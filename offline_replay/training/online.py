@@ -39,6 +39,7 @@ def train_online(
 ) -> None:
     """What Dopamine's launcher does, which cannot start without our repairs."""
     folder = Path(base_dir).expanduser().absolute()
+    gin.clear_config()
     with plain_errors():
         load_gin(gin_files, gin_bindings)
         if bound("run_experiment.create_agent", "agent_name") is None:
