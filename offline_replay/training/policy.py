@@ -43,18 +43,18 @@ class Policy:
         self._dtype = np.asarray(agent.state).dtype
 
     def __call__(self, states: ArrayLike) -> Array:
-        """The best action in each state."""
+        """The best action in each of the `states`."""
         if self.is_snapshot:
             return self._greedy(self._fitted(states))
         with _configured(self), _evaluating(self.agent, 0.0):
             return np.array([self._replay(state) for state in self._fitted(states)], np.int64)
 
     def action_values(self, states: ArrayLike) -> Array:
-        """The value of each action in each state, of shape (batch, actions)."""
+        """The value of each action in each of the `states`, of shape (batch, actions)."""
         return self._of_network("action_values", states)
 
     def features(self, states: ArrayLike) -> Array:
-        """The network's last hidden layer for each state, of shape (batch, features)."""
+        """The network's last hidden layer for each of the `states`, of shape (batch, features)."""
         return self._of_network("features", states)
 
     def _greedy(self, states: Array) -> Array:
