@@ -77,7 +77,7 @@ class Batch(_Transitions):
         fields = ", ".join([*self._fields, *vars(self)])
         raise AttributeError(f"The batch has no {name!r}. It has {fields}.")
 
-    def _replace(self, **changes: Any) -> "Batch":  # type: ignore[override]
+    def _replace(self, **changes: Any) -> "Batch":
         return Batch(**self._asdict() | vars(self) | changes)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from offline_replay.agents.objective import Network, Objective
 from offline_replay.errors import UsageError
 
 Weights = Any  # a tree of arrays: one module's variables, or several modules' by name
-Networks = nn.Module | Mapping[str, nn.Module]
+Networks: TypeAlias = nn.Module | Mapping[str, nn.Module]
 Metrics = dict[str, jax.Array]
 _ONLY = ""  # stands for the name of an objective's only network
 _OUR_METRICS = ("loss", "mean_q", "agreement")

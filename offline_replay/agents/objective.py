@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from flax import linen as nn
@@ -12,7 +12,7 @@ from offline_replay.agents.batch import Batch
 from offline_replay.agents.networks import OfflineNetwork
 from offline_replay.errors import UsageError
 
-Loss = jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]
+Loss: TypeAlias = jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]
 
 
 class Network:

@@ -40,6 +40,7 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
     """Minimises an Objective on fixed data. Its other settings are bound on JaxDQNAgent."""
 
     observations_follow_data = True
+    training_steps: int
     online_params, target_network_params = _of_learner("online"), _of_learner("target")
     optimizer, optimizer_state = _of_learner("optimizer"), _of_learner("optimizer_state")
 
