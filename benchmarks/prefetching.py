@@ -64,8 +64,9 @@ def main() -> None:
     learner = Learner(
         objective, objective.networks(18), optimizer, jax.random.PRNGKey(0), example.states, example
     )
+    learner.updates_a_call = args.fused or learner.updates_a_call
     table = []
-    for count in sorted({1, args.fused or learner.updates_a_call}):
+    for count in sorted({1, learner.updates_a_call}):
         size = count * BATCH_SIZE
         feeds = {
             "No prefetch": source.batches(size, drop_last=True),
