@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from offline_replay.cli.main import main, parse_arguments
+import offline_replay
+from offline_replay.cli.main import VERBS, main, parse_arguments
 from tests import atari_head_trials as trials
 
 ROOT = Path(__file__).parent.parent
@@ -31,7 +32,7 @@ SHORTENED = {
     "record": SHORT_RECORDING,
     "train": SHORT_TRAINING,
     "online": [flag.replace("FixedReplay", "") for flag in SHORT_TRAINING],
-    "sweep": [*SHORT_TRAINING, "--seeds=0", "--games=Breakout"],
+    "sweep": [*SHORT_TRAINING, "--seeds=0"],
     "evaluate": ["--max_steps_per_episode=8"],
 }
 # Each page gets a new process, forked from one that has imported these and run nothing.
@@ -41,7 +42,7 @@ PROCESSES.set_forkserver_preload(["tests.docs_libraries", "tests.test_docs"])
 
 def blocks(page, language, runnable_only=False):
     found = re.findall(
-        rf"^(<!-- not run.*\n)?```{language}\n((?s:.*?))^```", page.read_text(), re.M
+        rf"^(<!-- (?:not run|file).*\n)?```{language}\n((?s:.*?))^```", page.read_text(), re.M
     )
     return [code for excuse, code in found if not (excuse and runnable_only)]
 
@@ -57,6 +58,8 @@ def verbs(page):
 
 def shortened(words):
     added = SHORTENED.get(words[0], [])
+    if words[0] == "sweep":  # Each run is a process, so one game has to do.
+        added = [*added, "--games=" + ("MinAtar/Breakout-v1" if "minatar" in words else "Breakout")]
     replaced = tuple(flag.partition("=")[0] + "=" for flag in added if "gin_bindings" not in flag)
     return [word for word in words if not word.startswith(replaced)] + added
 
@@ -117,6 +120,8 @@ def test_commands_run(page, recordings, tmp_path, cache_dir):
     images = trials.numbered_images(200)
     trial = trials.trial(trials.labels([2, 3, 4, 5] * 50), images, folder="ms_pacman")
     trials.write_zip(tmp_path / "ms_pacman.zip", trial)
+    for name, text in re.findall(r"<!-- file: (.*) -->\n```.*\n((?s:.*?))```", page.read_text()):
+        (tmp_path / name).write_text(text)
     lines = [words for words in verbs(page) if not makes_the_manuals_data(words)]
     in_new_process(tmp_path, run_verbs, lines)
 
@@ -141,3 +146,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings
             ]
+
+
+def test_the_reference_lists_every_public_name_and_verb():
+    listed = re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text())
+    assert not {*offline_replay.__all__, *VERBS} - {*listed}
