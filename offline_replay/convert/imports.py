@@ -13,8 +13,13 @@ from typing import Any
 
 import filelock
 
-from offline_replay.dataset.standalone import pack_standalone, standalone_path
-from offline_replay.errors import DatasetError, UsageError, explaining, warn
+from offline_replay.dataset.standalone import (
+    pack_standalone,
+    require_in_view,
+    standalone_path,
+    standalone_suffixes,
+)
+from offline_replay.errors import DatasetError, NewerFormatError, UsageError, explaining, warn
 from offline_replay.formats.discovery import checkpoints_in, read_metadata
 from offline_replay.formats.layouts import dopamine
 from offline_replay.formats.layouts.layout import CheckpointFiles
@@ -23,6 +28,7 @@ from offline_replay.formats.metadata import Metadata
 from offline_replay.formats.writing import publishing
 from offline_replay.formats.writing.options import check_options as check_options
 from offline_replay.formats.writing.writer import ExactWriter, ReplayWriter
+from offline_replay.storage.standalone_file import StandaloneFile
 from offline_replay.system.all_cores import OnProgress
 from offline_replay.system.progress import progress_bar
 
@@ -66,6 +72,8 @@ def logs_folder(
         if holds_others(place):
             cause = f"it holds data in another format than {format}"
             raise DatasetError(place, cause, USE_ANOTHER_FOLDER)
+    if format == "packed":
+        require_in_view(folder, folder)
     return folder
 
 
@@ -91,6 +99,8 @@ def earlier_work(
     folder: Path, source: str, recipe: Mapping[str, Any]
 ) -> Iterator[dict[int, dict[str, Any]]]:
     """The settings of each suffix that the same import finished before. Others wait meanwhile."""
+    for path in (standalone_path(folder, suffix) for suffix in standalone_suffixes(folder)):
+        _require_sound(path)
     _settings_of_same_import(folder, source, recipe)  # Leave no lock in someone else's folder.
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".import.lock"):
@@ -102,7 +112,12 @@ def earlier_work(
 
 @contextlib.contextmanager
 def writing_suffix(
-    folder: Path, suffix: int, format: str, on_progress: OnProgress | None = None, **options: Any
+    folder: Path,
+    suffix: int,
+    format: str,
+    on_progress: OnProgress | None = None,
+    run: str | None = None,
+    **options: Any,
 ) -> Iterator[ReplayWriter]:
     """A writer for one suffix, which appears only if the block ends well.
 
@@ -123,7 +138,8 @@ def writing_suffix(
                 if standalone_path(folder, suffix).exists():
                     cause = f"it already holds suffix {suffix}, and a suffix is never overwritten"
                     raise DatasetError(folder, cause, USE_ANOTHER_FOLDER)
-                pack_standalone(files, folder, on_progress or (lambda _: None))
+                named = dataclasses.replace(files, run=run)
+                pack_standalone(named, folder, on_progress or (lambda _: None))
 
 
 def report(
@@ -147,6 +163,15 @@ def report(
         episodes=sum(settings["episodes"] for settings in written.values()),
         frames_without=dict(without),
     )
+
+
+def _require_sound(path: Path) -> None:
+    try:
+        StandaloneFile(Location.parse(path)).check()
+    except NewerFormatError:
+        raise
+    except DatasetError as error:
+        raise DatasetError(path, error.cause, "Delete it, and run this command again") from None
 
 
 def _other_than_logs(folder: Path) -> list[CheckpointFiles]:

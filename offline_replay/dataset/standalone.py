@@ -7,7 +7,7 @@ import functools
 import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,12 +16,13 @@ import numpy as np
 import zstandard
 from zlib_ng import zlib_ng
 
-from offline_replay.dataset.checkpoint import build_checkpoint
+from offline_replay.dataset.checkpoint import build_checkpoint, source_identity
 from offline_replay.dataset.narrowing import narrowed
 from offline_replay.dataset.stored_episodes import episodes_as_bytes
 from offline_replay.errors import DatasetError
 from offline_replay.formats.checkpoint_content import Content, read_content
 from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import group_files
 from offline_replay.formats.layouts.standalone import LAYOUT
 from offline_replay.formats.location import Location
 from offline_replay.formats.metadata import Metadata
@@ -57,6 +58,34 @@ def standalone_metadata(folder: Path, suffix: int) -> Metadata | None:
     return read_description(Location.parse(path)).metadata(path)
 
 
+def is_copy_of(path: Path, files: CheckpointFiles) -> bool:
+    """By the file's description alone. The identity leaves out what says where episodes end."""
+    copy = read_description(Location.parse(path))
+    if files.layout.is_standalone:
+        original = read_description(files.expected("action"))
+        return copy == original
+    content = read_content(files)
+    return (
+        copy.identity == source_identity(files)
+        and content.add_count in (None, copy.add_count)
+        and copy.parts["ends"] == _length_and_checksum(_ends(content))
+        and copy.metadata(path) == content.metadata
+    )
+
+
+def require_in_view(folder: Path, root: Path, planned: Container[Path] = ()) -> None:
+    """Readers of `root` take a folder's own checkpoints, and then look no deeper."""
+    remedy = "Write to another folder"
+    for above in folder.parents[: len(folder.parts) - len(root.parts)]:
+        names = os.listdir(above) if above.is_dir() else []
+        if above in planned or group_files(Location.parse(above), names):
+            cause = f"the checkpoints in {above} would hide it from readers"
+            raise DatasetError(folder, cause, remedy)
+    for pattern in ("*/*.replay", "*/*/*.replay", "*/replay_logs", "*/*/replay_logs"):
+        for hidden in folder.glob(pattern):
+            raise DatasetError(folder, f"files here would hide {hidden} from readers", remedy)
+
+
 def pack_standalone(
     files: CheckpointFiles, folder: Path, on_progress: OnProgress = lambda _: None
 ) -> Path:
@@ -89,7 +118,7 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
         checkpoint = build_checkpoint(content, frames)
         ring, mapped = checkpoint.ring, {}
         parts["episodes"] = io.BytesIO(episodes_as_bytes(checkpoint.episodes))
-        parts["ends"] = io.BytesIO(np.array(sorted(content.episode_ends or ()), "<i8").tobytes())
+        parts["ends"] = _ends(content)
         for name, column in content.columns.items():
             unwritten = zstandard.compress(column[ring.filled :].tobytes(), 9)
             column[ring.filled :] = 0
@@ -120,6 +149,10 @@ def _pack(content: Content, path: Path, on_progress: OnProgress) -> None:
             file.write(description.to_bytes())
             for part in parts.values():
                 file.writelines(_padded_chunks(part))
+
+
+def _ends(content: Content) -> BinaryIO:
+    return io.BytesIO(np.array(sorted(content.episode_ends or ()), "<i8").tobytes())
 
 
 def _spooled_frames(

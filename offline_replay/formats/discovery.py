@@ -180,7 +180,7 @@ class _Walk:
                 n for n, is_folder in entries.items() if is_folder and not _is_system_folder(n)
             ]
             # A run's own checkpoints repeat what it logged.
-            below = ["replay_logs"] if "replay_logs" in below else sorted(below, key=_naturally)
+            below = ["replay_logs"] if "replay_logs" in below else sorted(below, key=naturally)
             listings = {name: (folder / name).list() for name in below}
             yield from _in_suffix_folders(folder, listings)
             for name, listing in listings.items():
@@ -191,7 +191,7 @@ def _is_system_folder(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "lost+found")
 
 
-def _naturally(name: str) -> list[str]:
+def naturally(name: str) -> list[str]:
     """Sorts run 2 before run 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 

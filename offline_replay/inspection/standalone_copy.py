@@ -3,21 +3,24 @@
 import dataclasses
 import os
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from offline_replay.dataset.checkpoint import mapped_checkpoint, source_identity
+from offline_replay.dataset.checkpoint import mapped_checkpoint
 from offline_replay.dataset.opening import Outline
 from offline_replay.dataset.standalone import (
     WriteError,
+    is_copy_of,
     pack_standalone,
+    require_in_view,
     standalone_path,
-    standalone_suffixes,
 )
 from offline_replay.errors import DatasetError, NewerFormatError, UsageError, warn
+from offline_replay.formats.discovery import naturally
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.layouts.registry import group_files
 from offline_replay.formats.location import Location
+from offline_replay.formats.standalone_header import read_description
 from offline_replay.formats.writing.publishing import local_folder, require_outside
 from offline_replay.inspection.prepacking import Packed
 from offline_replay.storage.standalone_file import StandaloneFile
@@ -49,7 +52,14 @@ def checked_destination(
         require_outside(folder, sources)
         if folder.resolve() in above_sources:
             raise DatasetError(folder, "the data that is being read lies in it", _ANOTHER)
-        _require_alone(folder, root, origins.keys())
+        _require_no_logs(folder)
+        require_in_view(folder, root, origins.keys())
+    if [*origins] != sorted(origins, key=lambda folder: [*map(naturally, folder.parts)]):
+        warn(
+            f"{root} will open in another order than its source, so with other indices. To keep "
+            f"them, as a resumed run must, name its folders in this order: "
+            f"{' '.join(map(str, origins))}"
+        )
     return root
 
 
@@ -79,13 +89,18 @@ def copy_checkpoint(root: Path, files: CheckpointFiles, on_progress: OnProgress)
 
 def _is_finished(path: Path, files: CheckpointFiles) -> bool:
     """A damaged copy of these files is made again. Other data is never overwritten."""
-    identity = source_identity(files)
+    remedy = f"{_ANOTHER}, or delete it"
     try:
-        copy = StandaloneFile(Location.parse(path))
-        if copy.description.identity != identity:
-            raise WriteError(path, f"it holds other data than {files}", f"{_ANOTHER}, or delete it")
-        copy.check()
-    except (NewerFormatError, WriteError):
+        read_description(Location.parse(path))
+    except NewerFormatError:
+        raise
+    except DatasetError as error:
+        raise WriteError(path, f"{error.cause}, so it may hold other data", remedy) from None
+    if not is_copy_of(path, files):
+        raise WriteError(path, f"it holds other data than {files}", remedy)
+    try:
+        StandaloneFile(Location.parse(path)).check()
+    except NewerFormatError:
         raise
     except DatasetError as error:
         warn(f"{path}: {error.cause}. Packing it again.")
@@ -93,12 +108,8 @@ def _is_finished(path: Path, files: CheckpointFiles) -> bool:
     return True
 
 
-def _require_alone(folder: Path, root: Path, planned: Container[Path]) -> None:
-    """Readers take a folder's own checkpoints, of one layout, and then look no deeper."""
-    for above in folder.parents[: len(folder.parts) - len(root.parts)]:
-        if above in planned or standalone_suffixes(above):
-            cause = f"the checkpoints in {above} would hide it from readers"
-            raise DatasetError(folder, cause, "Pack each into an --out_dir of its own")
+def _require_no_logs(folder: Path) -> None:
+    """Readers take only one layout from a folder."""
     if folder.is_dir():
         location = Location.parse(folder)
         names = location.list()

@@ -212,6 +212,42 @@ def test_packing_again_does_only_what_is_left(logs, packed, tmp_path, capsys):
     assert snapshot(packed / "checkpoint-0.replay") == kept
 
 
+def test_a_file_is_neither_kept_nor_replaced_unless_it_is_a_copy_of_the_source(tmp_path, capsys):
+    def refused(source, cause):
+        before = snapshot(tmp_path / "copy/Pong/1/checkpoint-0.replay")
+        status, _, err = run_verb(capsys, "pack", source, "--out_dir", tmp_path / "copy")
+        assert status and cause in err
+        assert snapshot(tmp_path / "copy/Pong/1/checkpoint-0.replay") == before
+
+    for name, cut, reward in (("whole", False, 1.0), ("cut", True, 1.0), ("other", False, 2.0)):
+        with ReplayWriter(tmp_path / name / "Pong/1") as writer:
+            writer.add_episode(np.ones((5, 2)), [0] * 5, [reward] * 5, has_start=not cut)
+    file = pack(tmp_path / "whole", tmp_path / "copy") / "Pong/1/checkpoint-0.replay"
+    refused(tmp_path / "cut", "holds other data")
+    file.write_bytes(file.read_bytes() + b"x")
+    refused(tmp_path / "other", "holds other data")
+    file.write_bytes(file.read_bytes()[:30])
+    refused(tmp_path / "whole", "may hold other data")
+
+
+def test_nothing_is_written_where_it_and_a_copy_would_hide_each_other(packed, tmp_path, capsys):
+    write_run(tmp_path / "no run/Pong")
+    status, _, err = run_verb(capsys, "pack", tmp_path / "no run", "--out_dir", tmp_path / "copy")
+    assert status and "files here would hide" in err
+    for folder in (packed, packed / "replay_logs"):
+        with pytest.raises(DatasetError, match="holds standalone packed files"):
+            ReplayWriter(folder)
+
+
+def test_a_copy_that_opens_in_another_order_says_how_to_keep_the_indices(tmp_path, capsys):
+    for name, game in (("a", "Pong"), ("b", "Breakout")):
+        with ReplayWriter(tmp_path / "data" / name / "replay_logs", game=game) as writer:
+            writer.add_episode(np.ones((5, 2)), [0] * 5, [float(len(game))] * 5)
+    _, _, err = run_verb(capsys, "pack", tmp_path / "data", "--out_dir", tmp_path / "copy")
+    folders = err.split("in this order: ")[1].splitlines()[0].split()
+    assert open_dataset(folders).fingerprint() == open_dataset(tmp_path / "data").fingerprint()
+
+
 def test_a_copy_never_lies_among_its_source_or_hides_data(logs, tmp_path, capsys, monkeypatch):
     data = tmp_path / "data"
     write_run(tmp_path / "other/Pong/1")

@@ -63,6 +63,7 @@ def convert(
             shard.suffix,
             "packed",
             on_progress=lambda fraction: on_progress(_WRITTEN + (1 - _WRITTEN) * fraction),
+            run=shard.run,
             stack_size=recipe["stack_size"],
             game=shard.game,
             rewards_clipped=True,

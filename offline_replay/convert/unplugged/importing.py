@@ -8,6 +8,7 @@ from typing import Any
 
 from offline_replay.convert import imports
 from offline_replay.convert.unplugged import catalogue, conversion
+from offline_replay.dataset.standalone import require_in_view
 from offline_replay.errors import MissingFileError, UsageError, require_positive
 from offline_replay.formats.file_choice import Names, choose
 from offline_replay.formats.location import Location
@@ -102,6 +103,8 @@ def _convert_all(
     root, read = local_folder(out_dir), source.path if source.is_local else None
     runs = sorted({(shard.game, shard.run) for shard in shards})
     folders = {run: imports.logs_folder(root.joinpath(*run), read, "packed") for run in runs}
+    for folder in folders.values():
+        require_in_view(folder, root)
     recipes = {run: {"game": run[0], "run": run[1], "stack_size": stack_size} for run in runs}
 
     def finish(shard: catalogue.Shard, on_progress: OnProgress) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import IO, Any
 import filelock
 
 from offline_replay.errors import DatasetError, UsageError
+from offline_replay.formats.layouts import standalone
 from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.formats.metadata import parse_metadata
 from offline_replay.formats.web import without_credentials
@@ -86,6 +87,13 @@ def require_free(folder: Path, suffix: int, more_names: Iterable[str] = ()) -> N
             f"it already holds suffix {suffix}, and a suffix is never overwritten",
             "Write to another folder or another suffix",
         )
+
+
+def require_no_standalone(folder: Path) -> None:
+    """Readers would see either those files or the logs, and never both."""
+    for place in (folder, folder.parent) if folder.name == "replay_logs" else (folder,):
+        if place.is_dir() and any(map(standalone.LAYOUT.match, os.listdir(place))):
+            raise DatasetError(place, "it holds standalone packed files", "Write to another folder")
 
 
 class Publisher:

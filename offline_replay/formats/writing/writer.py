@@ -86,6 +86,8 @@ class ReplayWriter:
         if first_suffix is not None:
             first_suffix = int(first_suffix)
             publishing.require_free(self.folder, first_suffix)
+        if not first_suffix:  # Once for a series of writers, since it lists the folder.
+            publishing.require_no_standalone(self.folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._publisher = publishing.Publisher(self.folder, first_suffix)
         self._rows_per_suffix = rows_per_suffix

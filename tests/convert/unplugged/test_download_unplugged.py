@@ -1,6 +1,7 @@
 """`download`, always from a mirror of our own on the loopback address."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -26,6 +27,19 @@ def mirror(tmp_path, monkeypatch):
     with serving(tmp_path / "mirror") as server:
         monkeypatch.setattr(catalogue, "ADDRESS", server.url)
         yield server
+
+
+def test_a_finished_file_knows_its_run_and_is_not_reused_once_damaged(mirror, tmp_path):
+    write_shard(mirror.root, shard_content(EPISODES, 0), 0, game="Amidar")
+    asked = {"runs": 1, "suffixes": 0, "mirror": mirror.url}
+    file = download("Amidar", tmp_path / "data", **asked).folder / "checkpoint-0.replay"
+    assert len(open_dataset(shutil.copytree(file.parent, tmp_path / "moved"), runs=1)) == 60
+    (tmp_path / "moved").rename(tmp_path / "Amidar")
+    with pytest.raises(DatasetError, match="would hide it from readers"):
+        download("Amidar", tmp_path, **asked)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(DatasetError, match="Delete it, and run this command again"):
+        download("Amidar", tmp_path / "data", **asked)
 
 
 def test_from_a_troubled_mirror_and_through_a_kill_to_cql(mirror, tmp_path, capsys):
