@@ -3,9 +3,9 @@
 Importing any of it registers the gin names of all.
 """
 
-from offline_replay.agents import augmentation, losses, objectives
+from offline_replay.agents import augmentation, gin_names, losses, objectives
 
 # isort: split
 from offline_replay.agents import bcq, iql  # These import the names above, as a user would.
 
-__all__ = ["augmentation", "bcq", "iql", "losses", "objectives"]
+__all__ = ["augmentation", "bcq", "gin_names", "iql", "losses", "objectives"]

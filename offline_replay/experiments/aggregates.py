@@ -9,6 +9,7 @@ from offline_replay.errors import UsageError
 from offline_replay.experiments.references import References
 from offline_replay.experiments.report import Group, Point, Report
 from offline_replay.experiments.score_statistics import AGGREGATES, Games, interval, resampled
+from offline_replay.training.results import FILE_NAME
 
 _RESAMPLES_A_POINT = 2_000  # a curve may have 200 points, each of 60 games
 
@@ -39,6 +40,11 @@ class Comparison:
 def compare(report: Report, references: References, seed: int = 0) -> Comparison:
     """Every config is judged on the same games, by its longest runs in each."""
     by_config, left_out = report.longest(), {}
+    # A later look at one game's checkpoint must not take the other games from every config.
+    main = [groups for groups in by_config.values() if not _scored_later(groups)]
+    shared = set.intersection(*map(set, main)) if main else set()
+    partial = [config for config, groups in by_config.items() if not shared <= {*groups}]
+    by_config = {config: groups for config, groups in by_config.items() if config not in partial}
     for game in dict.fromkeys(group.game_name for group in report.groups):
         if references.span(game) is None:
             left_out[game] = (
@@ -48,6 +54,7 @@ def compare(report: Report, references: References, seed: int = 0) -> Comparison
             left_out[game] = f"it has no run of {', '.join(lacking)}"
     games = sorted({game for groups in by_config.values() for game in groups} - {*left_out})
     notes = [f"{game} is left out across games: {why}." for game, why in left_out.items()]
+    notes += [f"{config} is left out across games: it lacks some of them." for config in partial]
     if not games:
         raise UsageError(
             f"No game can be normalised. {' '.join(notes[:3])} Give --normalize a CSV file or a "
@@ -68,6 +75,12 @@ def compare(report: Report, references: References, seed: int = 0) -> Comparison
     aggregates = [_aggregate(config, groups, spans, seed) for config, groups in by_config.items()]
     aggregates.sort(key=lambda aggregate: -aggregate.estimates["iqm"].value)
     return Comparison(references, games, left_out, aggregates, notes)
+
+
+def _scored_later(groups: Mapping[str, Group]) -> bool:
+    """Whether all of these are scores that `evaluate` saved in the folders of training runs."""
+    folders = [run.folder.absolute().parent for group in groups.values() for run in group.runs]
+    return all(f.name == "evaluations" and (f.parent / FILE_NAME).exists() for f in folders)
 
 
 def _aggregate(

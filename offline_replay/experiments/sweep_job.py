@@ -85,7 +85,7 @@ def is_finished(job: Job) -> bool:
     if asked is not None and done > asked:
         cause = f"it holds a run of {done} iterations, and this sweep asks for {asked}"
         raise DatasetError(job.folder, cause, ELSEWHERE)
-    return found.finished if asked is None else done == asked
+    return found.finished if asked is None else found.stopped or done == asked
 
 
 def run_job(job: Job, stopping: threading.Event | None = None) -> Outcome:

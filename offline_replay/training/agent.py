@@ -123,6 +123,8 @@ class OfflineAgent(dqn_agent.JaxDQNAgent):
         fields = self._replay.memory.sample_fields()
         is_prioritized = fields.pop("sampling_probabilities", None) is not None
         importance = fields.pop("weights") if is_prioritized else 1.0
+        if is_prioritized and "stored_weights" in fields:  # The data's own column made way.
+            fields["weights"] = fields.pop("stored_weights")
         batch = as_batch(fields, self.cumulative_gamma)
         losses = self._current_learner().update(batch, importance, self.training_steps)
         if self._replay_scheme == "prioritized":

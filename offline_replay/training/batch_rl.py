@@ -32,7 +32,7 @@ _OF_ONE_BASELINE = {
     "qr_dqn": {"num_atoms": "QRDQN.num_quantiles", "kappa": "QRDQN.kappa"},
     "cql": {"num_atoms": "CQL.num_quantiles", "kappa": "CQL.kappa", "minq_weight": "CQL.alpha"},
     "rem": {"num_heads": "REM.num_heads"},
-    "ensemble": {"num_heads": "Ensemble.num_heads"},
+    "ensemble": {"num_heads": "offline_replay.Ensemble.num_heads"},
 }
 # These are for exploring or for TensorFlow. No code in the CQL repository reads the last.
 _IDLE = re.compile(
@@ -114,7 +114,7 @@ def translate(lines: Sequence[str], agent_name: str | None) -> Translation:
     config = "rem" if baseline == "ensemble" else baseline
     result = [f"include 'offline_replay/configs/{config}.gin'"]
     if baseline == "ensemble":
-        result.append("OfflineAgent.objective = @Ensemble()")
+        result.append("OfflineAgent.objective = @offline_replay.Ensemble()")
     if optimizer:
         result.append(f"JaxDQNAgent.optimizer = {optimizer.removesuffix('Optimizer').lower()!r}")
         result += [f"create_optimizer.{n} = {v!r}" for n, v in _OPTIMIZERS[optimizer].values()]

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from offline_replay.adapters.dopamine.agent_hooks import memory_of
-from offline_replay.errors import UsageError
+from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer as Buffer
+from offline_replay.adapters.dopamine.overrides import ROW_METHODS
+from offline_replay.errors import UsageError, warn
 from offline_replay.sampling.dataset import Dataset
 from offline_replay.system.arrays import Array
 
 PREFIX = "validation_"
+_SHAPING = (*ROW_METHODS, "sample_transition_batch")
 
 
 class HeldOut:
@@ -46,9 +49,15 @@ class HeldOut:
                 "validation_fraction cannot reach a buffer that your own code builds. "
                 "Leave the agent's buffer to the runner, or split the data yourself."
             )
-        elements = memory_of(agent).get_transition_elements()
+        memory = memory_of(agent)
+        if own := [n for n in _SHAPING if getattr(type(memory), n) is not getattr(Buffer, n)]:
+            warn(f"Held-out transitions do not pass through {type(memory).__name__}.{own[0]}.")
+        elements = memory.get_transition_elements()
         self._dtypes = {element.name: element.type for element in elements}
-        self._source = memory_of(agent).transitions_of(self._dataset)
+        self._source = memory.transitions_of(self._dataset)
+        ids = {game: number for number, game in enumerate(memory.dataset.games)}
+        # The source numbers only its own games. The last entry is for a row with no game.
+        self._game_ids = np.array([*(ids.get(g, -1) for g in self._source.games), -1], np.int32)
         total, size = len(self._source), elements[0].shape[0]
         items = np.random.default_rng(0).choice(total, min(total, self._most_steps), replace=False)
         self._batches = np.split(items, range(size, len(items), size))
@@ -66,6 +75,8 @@ class HeldOut:
         for number, items in enumerate(self._batches):
             fields = self._source.build(items).items()
             batch = {n: v.astype(self._dtypes.get(n, v.dtype), copy=False) for n, v in fields}
+            if self._source.games:
+                batch["game_id"] = self._game_ids[batch.get("game_id", np.zeros_like(items))]
             if hasattr(agent, "learner"):
                 means = agent.score(batch, number)
             else:

@@ -47,14 +47,23 @@ class Loop:
         updates: int,
         stage: Callable[[int], None],
         commit: Callable[[Iteration], None],
-    ) -> None:
-        """`stage` writes the agent's state, and `commit` makes a checkpoint of what was staged."""
+    ) -> bool:
+        """`stage` writes the agent's state, and `commit` makes a checkpoint of what was staged.
+
+        Returns whether a callback ended the run.
+        """
+        overlaps = self._scorer.overlaps
         waiting: list[tuple[Future[Iteration], Any]] = []  # at most one, with its policy
+
+        def save(entry: Iteration) -> None:
+            if not overlaps:  # Not earlier: a stock agent draws from its generator as it plays.
+                stage(entry.iteration)
+            commit(entry)
 
         def finish(wait: bool) -> None:
             if waiting and (wait or waiting[0][0].done()):
                 scored, policy = waiting.pop()
-                self._finish(scored.result(), policy, commit)
+                self._finish(scored.result(), policy, save)
 
         with contextlib.suppress(_StoppedError):
             for number in numbers:
@@ -65,9 +74,12 @@ class Loop:
                 policy = self._scorer.policy()
                 entry = self._with_metrics(entry, self._held_out.score(self._agent, policy))
                 waiting.append((self._scorer.score(policy, entry), policy))
-                stage(number)  # Not earlier: a stock agent draws from its generator as it plays.
-                finish(wait=not self._scorer.overlaps)
+                if overlaps:  # before the next iteration changes it
+                    stage(number)
+                finish(wait=not overlaps)
             finish(wait=True)
+            return False
+        return True
 
     def _train(
         self, number: int, updates: int, title: str, meanwhile: Callable[[], None]

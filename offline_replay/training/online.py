@@ -62,7 +62,19 @@ def train_online(
             _bind_game(Task.named(game))
         elif not (_has_own_environment() or bound("create_atari_environment", "game_name")):
             raise UsageError("No game is chosen. Pass --game, as in --game=Pong.")
-        run_experiment.create_runner(str(folder)).run_experiment()
+        runner = run_experiment.create_runner(str(folder))
+        if game is not None:
+            _require_fit(runner._agent, runner._environment)
+        runner.run_experiment()
+
+
+def _require_fit(agent: Any, environment: Any) -> None:
+    expected, given = agent.observation_shape, environment.observation_space.shape
+    if np.prod(expected) != np.prod(given):
+        raise UsageError(
+            f"{type(agent).__name__} expects observations of shape {expected}, and the game gives "
+            f"{given}. Bind its observation_shape, observation_dtype and network to suit the game."
+        )
 
 
 def _has_own_environment() -> bool:

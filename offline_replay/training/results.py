@@ -59,6 +59,7 @@ class Results:
         iterations: Those that are done.
         games: In a run on several games, their names.
         best_iteration: The iteration whose checkpoint `keep_best` keeps.
+        stopped: Whether a callback ended the run.
     """
 
     game: str | None
@@ -68,11 +69,12 @@ class Results:
     iterations: list[Iteration] = dataclasses.field(default_factory=list)
     games: list[str] = dataclasses.field(default_factory=list)
     best_iteration: int | None = None
+    stopped: bool = False
 
     @property
     def finished(self) -> bool:
-        """Whether every iteration that was asked for is done."""
-        return len(self.iterations) >= self.num_iterations
+        """Whether every iteration that was asked for is done, or a callback ended the run."""
+        return self.stopped or len(self.iterations) >= self.num_iterations
 
     def by_game(self) -> list[Results]:
         """The results on each game, as if the run had been scored on that game alone."""
@@ -107,6 +109,7 @@ def read_results(run: str | os.PathLike[str]) -> Results:
             iterations=[parse_iteration(entry) for entry in fields["iterations"]],
             games=[str(game) for game in fields.get("games", ())],
             best_iteration=fields.get("best_iteration"),
+            stopped=bool(fields.get("stopped")),
         )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DatasetError(path, f"a field is missing or wrong ({error})", _REMEDY) from None

@@ -116,6 +116,11 @@ class FixedReplayRunner(run_experiment.Runner):
         show_progress: bool = True,
     ) -> None:
         own = {name: value for name, value in locals().items() if value is not None}
+        if type(self)._run_one_iteration is not run_experiment.Runner._run_one_iteration:  # noqa: SLF001
+            raise UsageError(
+                f"{type(self).__name__}._run_one_iteration would never be called. "
+                "To do something after each iteration, pass callbacks."
+            )
         inherited = gin.get_bindings(run_experiment.Runner)
         runner_settings.check_inherited(inherited)
         runner_settings.check_settings(settings := inherited | own)
@@ -221,6 +226,7 @@ class FixedReplayRunner(run_experiment.Runner):
         )
         self._iterations: list[Iteration] = []
         self._best: int | None = None
+        self._stopped = False
         if saved := checkpoints.saved_iterations(self._folder):
             last = checkpoints.find_checkpoint(self._folder)
             require_same_run(self._folder, last.setup, self._setup, dataset)
@@ -254,6 +260,7 @@ class FixedReplayRunner(run_experiment.Runner):
             iterations=list(self._iterations),
             games=list(setup.games),
             best_iteration=self._best,
+            stopped=self._stopped,
         )
 
     def run_experiment(self) -> Results:
@@ -265,7 +272,7 @@ class FixedReplayRunner(run_experiment.Runner):
                 self._say(f"Training on {', '.join(self._setup.games)}, in the full action set")
             if self._iterations:
                 self._say(f"{len(self._iterations)} of {self._num_iterations} iterations are done")
-            self._loop.run(
+            self._stopped = self._loop.run(
                 range(len(self._iterations), self._num_iterations),
                 self._iterations[-1].updates if self._iterations else 0,
                 stage=lambda number: checkpoints.stage_checkpoint(
@@ -273,6 +280,8 @@ class FixedReplayRunner(run_experiment.Runner):
                 ),
                 commit=self._commit,
             )
+            if self._stopped:
+                write_results(self._folder, self.results)
         return self.results
 
     def _commit(self, done: Iteration) -> None:

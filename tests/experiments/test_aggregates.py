@@ -85,6 +85,13 @@ def test_it_says_what_it_left_out_and_which_evaluation_counts(capsys):
     assert status == 1 and "No game can be normalised" in err
 
 
+def test_a_later_evaluation_of_one_game_takes_no_game_from_the_others(capsys, tmp_path):
+    write_run(tmp_path / "runs/Pong/0/0/evaluations/later", [3], "Pong", "a (evaluated)")
+    fields, aggregates = report(capsys, "--normalize=human")
+    assert {*aggregates} == {"a", "b"} and {*fields["normalization"]["games"]} == {*SPANS}
+    assert any(note.startswith("a (evaluated) is left out") for note in fields["notes"])
+
+
 def test_online_dqn_and_a_label_serve_as_the_reference(capsys):
     assert report(capsys, "--normalize=dqn")[0]["normalization"]["games"]["Pong"] == [-20.7, 16.6]
     for choice in ("b", "label:b"):

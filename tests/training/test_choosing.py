@@ -1,16 +1,20 @@
 """Held-out episodes, the best checkpoint, and callbacks."""
 
 import json
+from types import SimpleNamespace
 
+import gin
 import numpy as np
 import pytest
 
-from offline_replay import load_policy, open_dataset
+from offline_replay import FixedReplayBuffer, FixedReplayRunner, load_policy, open_dataset
+from offline_replay.agents.objectives import DQN
 from offline_replay.errors import DatasetWarning, MissingFileError, UsageError
 from offline_replay.training.best import Criterion
 from offline_replay.training.checkpoints import find_checkpoint, saved_iterations
+from offline_replay.training.held_out import HeldOut
 from offline_replay.training.results import Iteration, read_results
-from tests.training.runs import arrays, scalars, train_briefly
+from tests.training.runs import arrays, scalars, train_briefly, write_frames
 
 OFF = "FixedReplayRunner.evaluation_steps = 0"
 
@@ -82,9 +86,50 @@ def test_a_callback_from_gin_can_end_the_run(cartpole, tmp_path):
         tmp_path, cartpole, "dqn cartpole", *bindings, "stop_after.last = 1", num_iterations=5
     )
     assert len(results.iterations) == 2 and saved_iterations(tmp_path) == [0, 1]
+    assert read_results(tmp_path).finished  # so that a sweep does not train it further
     assert "stop_after.last = 1" in (tmp_path / "config.gin").read_text()
     with pytest.raises(MissingFileError, match="no best checkpoint"):
         find_checkpoint(tmp_path, "best")
+
+
+def test_held_out_rows_have_the_game_ids_of_training(tmp_path):
+    for game in ("Asterix", "Breakout", "Pong"):
+        write_frames(tmp_path / game, game=game)
+
+    class Doubling(FixedReplayBuffer):
+        def get_observation_stack(self, index):
+            return 2 * super().get_observation_stack(index)
+
+    held_out, dataset = HeldOut(0.2, 100), open_dataset(tmp_path)
+    (game,) = dataset.split(0.2)[1].games
+    memory = Doubling(data_dir=held_out.narrow(dataset), full_action_set=True)
+    agent = SimpleNamespace(learner=None, _replay=SimpleNamespace(memory=memory))
+    agent.score = lambda batch, _: {"id": batch["game_id"].mean()}
+    with pytest.warns(DatasetWarning, match="do not pass through Doubling.get_observation_stack"):
+        held_out.prepare(agent)
+    assert held_out.score(agent, None) == {"validation_id": dataset.games.index(game)}
+    assert game != dataset.games[0]
+
+
+def test_a_column_named_weights_keeps_its_name_under_priorities(cartpole, tmp_path):
+    @gin.configurable
+    class Weighing(DQN):
+        def loss(self, online, target, batch, key):
+            return super().loss(online, target, batch, key), {"weight": batch.extras["weights"]}
+
+    data = open_dataset(cartpole).with_columns(weights=lambda e: np.full(len(e), 7.0))
+    choice = "OfflineAgent.objective = @Weighing()"
+    results = train_briefly(tmp_path, data, "dqn cartpole prioritized", OFF, choice)
+    assert results.iterations[-1].metrics == {"weight": 7}
+
+
+def test_an_override_of_dopamines_iteration_is_refused_and_not_skipped(tmp_path):
+    class Hooked(FixedReplayRunner):
+        def _run_one_iteration(self, iteration):
+            pass
+
+    with pytest.raises(UsageError, match="pass callbacks"):
+        Hooked(tmp_path)
 
 
 def test_a_faulty_callback_costs_no_training(cartpole, tmp_path):

@@ -66,3 +66,14 @@ def test_dopamines_cartpole_network_is_found_under_either_name(tmp_path, module)
     )
     load_gin(["base", "mine.gin"])
     assert gin.get_bindings("DQNAgent")["network"].__name__ == "CartpoleDQNNetwork"
+
+
+def test_a_users_class_keeps_a_name_that_a_later_baseline_took(request):
+    from offline_replay.agents.bcq import BCQ
+
+    gin.external_configurable(lambda threshold: threshold, "BCQ", module="theirs")
+    request.addfinalizer(lambda: gin.config._REGISTRY.pop("theirs.BCQ"))
+    load_gin(["bcq", "small"])
+    assert isinstance(gin.get_bindings("OfflineAgent")["objective"], BCQ)
+    load_gin([], ["OfflineAgent.objective = @BCQ()", "BCQ.threshold = 5"])
+    assert gin.get_bindings("OfflineAgent")["objective"] == 5
