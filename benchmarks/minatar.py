@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,13 +44,13 @@ def one_a_core(commands: list[tuple[object, ...]]) -> None:
         list(pool.map(lambda words: python(*words), commands))
 
 
-def play_online(base: Path) -> None:
-    flags = ((f"--base_dir={base}/online/{game}", f"--game={task(game)}") for game in GAMES)
+def play_online(base: Path, games: list[str], _: list[int]) -> None:
+    flags = ((f"--base_dir={base}/online/{game}", f"--game={task(game)}") for game in games)
     one_a_core([(*VERB, "online", *own, "--gin_files=online_minatar") for own in flags])
 
 
-def play_randomly(base: Path) -> None:
-    for game in GAMES:
+def play_randomly(base: Path, games: list[str], _: list[int]) -> None:
+    for game in games:
         rng, actions = np.random.default_rng(0), make_environment(task(game)).action_space.n
 
         def policy(states, rng=rng, actions=actions):
@@ -58,39 +59,48 @@ def play_randomly(base: Path) -> None:
         evaluate(policy, task(game), steps=10_000, base_dir=base / "random")
 
 
-def train_baselines(base: Path) -> None:
-    configs = [*BASELINES, *(f"{name}+ten_percent" for name in ON_A_TENTH)]
-    logs = [f"--replay_dir={base}/online/{game}/replay_logs" for game in GAMES]
-    runs = ("--gin_files=minatar", f"--seeds={','.join(map(str, SEEDS))}", "--configs", *configs)
-    python(*VERB, "sweep", f"--base_dir={base}/offline", f"--workers={core_count()}", *logs, *runs)
+def sweep(folder: Path, games: list[str], seeds: list[int], configs: Sequence[str]) -> None:
+    logs = [f"--replay_dir={folder.parent}/online/{game}/replay_logs" for game in games]
+    runs = ("--gin_files=minatar", f"--seeds={','.join(map(str, seeds))}", "--configs", *configs)
+    python(*VERB, "sweep", f"--base_dir={folder}", f"--workers={core_count()}", *logs, *runs)
 
 
-def train_d3rlpy(base: Path) -> None:
-    logs = base / "online" / GAMES[0] / "replay_logs"
-    runs = itertools.product(SEEDS, ("dqn", "cql"))
+def train_baselines(base: Path, games: list[str], seeds: list[int]) -> None:
+    sweep(base / "offline", games, seeds, BASELINES)
+
+
+def train_on_a_tenth(base: Path, games: list[str], seeds: list[int]) -> None:
+    sweep(base / "offline", games, seeds, [f"{name}+ten_percent" for name in ON_A_TENTH])
+
+
+def train_d3rlpy(base: Path, games: list[str], seeds: list[int]) -> None:
+    logs = base / "online" / games[0] / "replay_logs"
+    runs = itertools.product(seeds, ("dqn", "cql"))
     one_a_core([("-m", "benchmarks.minatar_d3rlpy", logs, base / "d3rlpy", n, s) for s, n in runs])
 
 
-def report(base: Path) -> None:
+def report(base: Path, *_: object) -> None:
     pictures = (f"--curves={base}/curves.png", f"--aggregates={base}/aggregates.png")
     python(*VERB, "report", base / "offline", base / "random", "--normalize=logged", *pictures)
-    python(*VERB, "report", base / "d3rlpy", "--no_curves")
+    if (base / "d3rlpy").exists():
+        python(*VERB, "report", base / "d3rlpy", "--no_curves")
 
 
 def main() -> None:
-    steps = {
-        f.__name__: f for f in (play_online, play_randomly, train_baselines, train_d3rlpy, report)
-    }
+    training = (train_baselines, train_on_a_tenth, train_d3rlpy)
+    steps = {f.__name__: f for f in (play_online, play_randomly, *training, report)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base_dir", type=Path, default=Path("runs/minatar"))
     parser.add_argument("--steps", nargs="+", choices=steps, default=list(steps))
+    parser.add_argument("--games", nargs="+", default=GAMES)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
     # All seeds of a baseline compile the same program, and these networks are quicker unqueued.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(args.base_dir.absolute() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
     for name in args.steps:
-        steps[name](args.base_dir)
+        steps[name](args.base_dir, args.games, args.seeds)
 
 
 if __name__ == "__main__":
