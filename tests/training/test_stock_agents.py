@@ -69,7 +69,8 @@ def runner(base_dir, data, files, *bindings):
 
 
 def test_every_stock_config_is_listed_here():
-    assert {file.stem for file in (SHIPPED / "stock").iterdir()} == {*TENSORFLOW, *JAX}
+    shipped = {file.stem for file in (SHIPPED / "stock").iterdir()}
+    assert shipped == {*TENSORFLOW, *JAX, "online_minatar"}  # tests/play trains the last
 
 
 def tensorflow_commands(name, run, breakout, cartpole):
