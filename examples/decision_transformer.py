@@ -5,7 +5,7 @@
 
 The model reads a window of (return-to-go, state, action) triples and predicts each action from
 the tokens before it. To play, it is asked for a high return. The defaults suit a CPU and the
-demo's data, and the games are played as the demo plays its own.
+demo's data, and the episodes are played as the demo plays its own.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from offline_replay.cli.main import VERBS, main, parse_arguments
 from tests import atari_head_trials as trials
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHORT_RECORDING = ["--steps=4500", "--rows_per_suffix=1500", "--max_steps_per_episode=400"]
 SHORT_TRAINING = [
     f"--gin_bindings=FixedReplayRunner.{binding}"

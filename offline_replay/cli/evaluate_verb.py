@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--base_dir", help="the same, as a flag")
     add("--iteration", type=iteration, help="a number, or best (default: the last)")
     add("--episodes", type=int, help=f"default: {_EPISODES}")
-    add("--steps", type=int, help="in place of --episodes: whole games, until this many steps")
+    add("--steps", type=int, help="in place of --episodes: whole ones, until this many steps")
     add("--epsilon", type=float, help="share of random actions (default: the run's epsilon_eval)")
     add("--seed", type=int, default=0)
     add("--max_steps_per_episode", type=int, help="default: the run's")

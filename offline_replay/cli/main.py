@@ -22,7 +22,7 @@ VERBS = {
     "train": "train an agent on replay logs",
     "online": "train a stock agent online, from offline weights or with fixed data",
     "evaluate": "score a training checkpoint in the emulator",
-    "sweep": "train games x configs x seeds",
+    "sweep": "train every combination of game, config and seed",
     "report": "compare runs over seeds",
     "record": "play a game and write replay logs",
     "import": "turn RL Unplugged, Atari-HEAD, RLDS, Minari or JAX data into replay logs",

@@ -56,7 +56,7 @@ def run_demo(
             raise OfflineReplayError(f"{steps} steps hold no whole game. Record a few thousand.")
         print("2/3 Training CQL and, beside it, DQN. These are CQL's scores:", flush=True)
         in_both(_train, base_dir, seed, bindings)
-        print(f"3/3 Playing {episodes} new games with each final agent", flush=True)
+        print(f"3/3 Playing {episodes} new episodes with each final agent", flush=True)
         random = second.submit(_play_randomly, seed, episodes)
         cql, dqn = in_both(_score, base_dir, seed, episodes, cores)
 
@@ -65,10 +65,10 @@ def run_demo(
     summary = _SUMMARY.stamp({"game": GAME, "seed": seed, **means, "scores": scores})
     _SUMMARY.write(base_dir / "summary.json", summary)
     _draw(base_dir, means)
-    print(f"\n{'Policy':<12}{'Mean score':>12}{'Std. error':>12}{'Games':>7}")
+    print(f"\n{'Policy':<12}{'Mean score':>12}{'Std. error':>12}{'Episodes':>10}")
     for name, games in scores.items():
         error = statistics.pstdev(games) / max(1, len(games) - 1) ** 0.5
-        print(f"{_NAMES[name]:<12}{means[name]:>12.2f}{error:>12.2f}{len(games):>7}")
+        print(f"{_NAMES[name]:<12}{means[name]:>12.2f}{error:>12.2f}{len(games):>10}")
     print(f"\nWrote {base_dir / 'summary.json'} and {base_dir / 'learning_curves.png'}")
     return summary
 
@@ -118,7 +118,7 @@ def _train(worker: int, base_dir: Path, seed: int, bindings: Sequence[str]) -> l
 def _score(worker: int, base_dir: Path, seed: int, episodes: int, cores: list[int]) -> list[float]:
     from offline_replay.training.trained_runs import load_policy
 
-    _keep_to(cores)  # One agent's games are far longer, so its emulators get every core.
+    _keep_to(cores)  # One agent's episodes are far longer, so its emulators get every core.
     policy = load_policy(base_dir / _AGENTS[worker])
     return evaluate(policy, GAME, episodes, seed, show_progress=not worker).scores
 

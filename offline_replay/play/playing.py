@@ -137,7 +137,7 @@ class Arena:
         watch: Callable[[Array], object] | None = None,
         show_progress: bool = True,
     ) -> list[float]:
-        """Game scores of `episodes` whole games or, with None, of as many as fill `steps`.
+        """Game scores of `episodes` whole episodes or, with None, of as many as fill `steps`.
 
         `watch` is given a picture after each step of the first game.
         """

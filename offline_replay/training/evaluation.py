@@ -83,13 +83,13 @@ def evaluate(
         policy: A function from a batch of states to actions, or a `PolicyWithMemory`. It is
             given NumPy arrays, unless it is a PyTorch module, which is given a tensor.
         game: An ALE game or a Gymnasium id.
-        episodes: How many whole games to play. The default is 30.
+        episodes: How many whole episodes to play. The default is 30.
         seed: Episode k depends only on the seed and on k.
         num_envs: How many episodes are played side by side. It does not change the scores.
         base_dir: A folder in which to save the scores, for `offline-replay report`.
         label: Their name in a report. The default is the name of `base_dir`.
         updates: How long the policy was trained, which places the scores on a report's curves.
-        steps: In place of `episodes`, whole games are played until this many steps have passed.
+        steps: In place of `episodes`, whole episodes are played until this many steps pass.
         epsilon: The share of random actions. The default is 0.001 on Atari, and otherwise 0.
         max_steps_per_episode: A game is stopped after this many steps. The default is 27,000.
         stack_size: How many observations make a state. The default is 4 on Atari, and otherwise 1.

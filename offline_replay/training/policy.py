@@ -122,7 +122,7 @@ def score(
     max_steps: int | None,
     show_progress: bool = True,
 ) -> list[float]:
-    """A run's own evaluation: `episodes` games or, with None, as many as fill `steps`."""
+    """A run's own evaluation: `episodes` whole ones or, with None, as many as fill `steps`."""
     rules = Rules(tuple(seed), policy.epsilon, policy.stack_size, max_steps)
     with playing(policy, arena.environment, rules) as ready:
         return arena.scores(*ready, episodes=episodes, steps=steps, show_progress=show_progress)

@@ -45,7 +45,7 @@ def record(
     rom: str | None = None,
     show_progress: bool = True,
 ) -> list[float]:
-    """Plays a game, writes the play as replay logs, and returns the finished games' scores.
+    """Plays a game, writes the play as replay logs, and returns the whole episodes' scores.
 
     A recording that was stopped goes on when it is run again with the same arguments.
 
