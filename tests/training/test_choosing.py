@@ -1,6 +1,7 @@
 """Held-out episodes, the best checkpoint, and callbacks."""
 
 import json
+import pickle
 from types import SimpleNamespace
 
 import gin
@@ -17,6 +18,12 @@ from offline_replay.training.results import Iteration, read_results
 from tests.training.runs import arrays, scalars, train_briefly, write_frames
 
 OFF = "FixedReplayRunner.evaluation_steps = 0"
+STOCK = [
+    "JaxDQNAgent.network = @ClassicControlDQNNetwork",
+    "JaxDQNAgent.stack_size = 1",
+    "JaxDQNAgent.observation_shape = (4,)",
+    OFF,
+]
 
 
 def values(weights, states, tree="online"):
@@ -52,15 +59,26 @@ def test_held_out_episodes_are_scored_and_never_trained_on(cartpole, tmp_path):
 
 
 def test_a_stock_agent_gets_its_agreement(cartpole, tmp_path):
-    network = ["JaxDQNAgent.network = @ClassicControlDQNNetwork", "JaxDQNAgent.stack_size = 1"]
-    bindings = [*network, "JaxDQNAgent.observation_shape = (4,)", OFF]
     settings = {"validation_fraction": 0.25, "num_iterations": 1}
     with pytest.raises(UsageError, match="cannot be evaluated while it trains"):
-        train_briefly(tmp_path, cartpole, "jax_dqn", *bindings, overlap_evaluation=True)
-    (entry,) = train_briefly(tmp_path, cartpole, "jax_dqn", *bindings, **settings).iterations
+        train_briefly(tmp_path, cartpole, "jax_dqn", *STOCK, overlap_evaluation=True)
+    (entry,) = train_briefly(tmp_path, cartpole, "jax_dqn", *STOCK, **settings).iterations
     batch = open_dataset(cartpole).split(0.25)[1].transitions(stack_size=1)[:]
     agreement = np.mean(load_policy(tmp_path)(batch.state) == batch.action)
     assert entry.metrics == {"validation_agreement": pytest.approx(agreement)}
+
+
+def test_a_stock_agents_checkpoint_has_the_draws_that_a_callback_made(cartpole, tmp_path):
+    keys = []
+
+    def act(entry, policy):
+        keys.append(policy.agent._rng)
+        policy(open_dataset(cartpole).states(stack_size=1)[:2].state)
+        keys.append(policy.agent._rng)
+
+    train_briefly(tmp_path, cartpole, "jax_dqn", *STOCK, callbacks=act, num_iterations=1)
+    _, saved = pickle.loads((tmp_path / "checkpoints/0/bundle.pickle").read_bytes())
+    assert [np.array_equal(saved, key) for key in keys] == [False, True]
 
 
 def test_the_best_checkpoint_outlives_pruning_and_resumes(cartpole, tmp_path):

@@ -181,6 +181,13 @@ def test_the_online_verb_runs_dopamines_runner_and_train_refuses_its_settings(
             )
 
 
+def test_the_online_verb_refuses_an_agent_that_does_not_fit_the_game(tmp_path, capsys):
+    fitted_to_cartpole = [line for line in CARTPOLE if "gym_" not in line]
+    command = ["online", f"--base_dir={tmp_path}", "--game=MountainCar-v0", "--gin_files=online"]
+    assert main([*command, "--gin_bindings", *fitted_to_cartpole]) == 1
+    assert "shape (4, 1), and the game gives (2,)" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("share", "binding"),
     [
