@@ -33,11 +33,16 @@ def save_picture(figure: Any, name: str | os.PathLike[str]) -> None:
 
 def config_styles(report: Report) -> dict[str, dict[str, Any]]:
     """A config has one colour and one marker in every picture of a report."""
-    colours = colormaps["tab10"].colors
-    return {
+    colours, configs = colormaps["tab10"].colors, {group.config for group in report.groups}
+    styles = {
         config: {"color": colours[i % 10], "marker": _MARKERS[i // 10 % 5], "markersize": 4}
-        for i, config in enumerate(sorted({group.config for group in report.groups}))
+        for i, config in enumerate(sorted(configs - {"random"}))
     }
+    return styles | ({"random": {"color": "silver"}} if "random" in configs else {})
+
+
+def has_intervals(report: Report) -> bool:
+    return any(group.final.interval for group in report.groups)
 
 
 def draw_curves(report: Report) -> Any:
@@ -65,7 +70,7 @@ def draw_curves(report: Report) -> Any:
         against_updates(axes)
     add_legend(figure, legend)
     title = f"Interquartile mean over seeds, with {CONFIDENCE:.0%} bootstrap intervals"
-    figure.suptitle(title, fontsize="medium")
+    figure.suptitle(title if has_intervals(report) else "Scores of one seed", fontsize="medium")
     return figure
 
 

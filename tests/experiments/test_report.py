@@ -164,6 +164,18 @@ def test_the_picture_shows_the_reports_numbers(runs):
     assert pong.lines[0].get_color() == seaquest.lines[0].get_color() != pong.lines[1].get_color()
 
 
+def test_a_picture_names_intervals_only_if_it_has_some(runs):
+    assert "intervals" in draw_curves(build_report([runs])).get_suptitle()
+    assert "intervals" not in draw_curves(build_report([runs / "c"])).get_suptitle()
+
+
+def test_ten_algorithms_and_random_play_have_a_colour_each(tmp_path):
+    for config in ["random", *"abcdefghsz"]:
+        write_run(tmp_path / config, [1, 2], config=config)
+    (axes,) = draw_curves(build_report([tmp_path])).axes
+    assert len({line.get_color() for line in axes.lines}) == 11
+
+
 def test_odd_labels_break_neither_table_nor_picture(tmp_path, capsys):
     write_run(tmp_path / "run", [1], config=r"a|b $\oops$")
     assert main(["report", str(tmp_path), "--curves", str(tmp_path / "new" / "c.svg")]) == 0
