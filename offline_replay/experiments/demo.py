@@ -53,7 +53,7 @@ def run_demo(
         print(f"1/3 Recording and packing {steps:,} steps of scripted {GAME}", flush=True)
         logged = in_both(_record, base_dir, seed, steps // 2)
         if not any(logged):
-            raise OfflineReplayError(f"{steps} steps hold no whole game. Record a few thousand.")
+            raise OfflineReplayError(f"{steps} steps hold no whole episode. Record a few thousand.")
         print("2/3 Training CQL and, beside it, DQN. These are CQL's scores:", flush=True)
         in_both(_train, base_dir, seed, bindings)
         print(f"3/3 Playing {episodes} new episodes with each final agent", flush=True)

@@ -139,7 +139,7 @@ class Arena:
     ) -> list[float]:
         """Game scores of `episodes` whole episodes or, with None, of as many as fill `steps`.
 
-        `watch` is given a picture after each step of the first game.
+        `watch` is given a picture after each step of the first episode.
         """
         steps = steps if episodes is None else None
         schedule = Schedule(episodes, steps, rules.max_steps)

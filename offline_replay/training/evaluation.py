@@ -91,7 +91,7 @@ def evaluate(
         updates: How long the policy was trained, which places the scores on a report's curves.
         steps: In place of `episodes`, whole episodes are played until this many steps pass.
         epsilon: The share of random actions. The default is 0.001 on Atari, and otherwise 0.
-        max_steps_per_episode: A game is stopped after this many steps. The default is 27,000.
+        max_steps_per_episode: An episode is stopped after this many steps. The default is 27,000.
         stack_size: How many observations make a state. The default is 4 on Atari, and otherwise 1.
         channels_first: Puts the stack's axis first in a state, as the sampler's option does.
         full_action_set: Whether actions are numbered in ALE's full set of 18.

@@ -79,15 +79,16 @@ def train(
         init_checkpoint_dir: A run whose weights to start from.
         clip_rewards: Trains on rewards clipped to [-1, 1]. Unset, they are used as logged.
         num_iterations, training_steps: The run's length, and the agent steps in an iteration.
-        evaluation_steps: Whole games are played until this many steps have passed.
+        evaluation_steps: Whole episodes are played until this many steps have passed.
         evaluation_episodes: A number of episodes to play instead.
-        max_steps_per_episode: A game is stopped after this many steps.
+        max_steps_per_episode: An episode is stopped after this many steps.
         num_envs: How many emulators a baseline plays in at once.
         overlap_evaluation: Evaluates while the next iteration trains. Unset, it is on for a
             baseline that trains on an accelerator.
         validation_fraction: The share of episodes that is held out, and scored each iteration.
         validation_steps: At most this many held-out transitions are scored.
-        keep_checkpoints: How many of the latest training checkpoints to keep.
+        keep_checkpoints: How many of the latest training checkpoints to keep. To keep all, bind
+            FixedReplayRunner.keep_checkpoints to None in gin.
         keep_best: Also keeps the best checkpoint by this metric, as in "validation_loss". Put
             "min:" or "max:" before a name that does not tell which way is better.
         callbacks: Functions that are given each `Iteration` and its policy. One may return a

@@ -66,9 +66,9 @@ class FixedReplayRunner(run_experiment.Runner):
         init_checkpoint_dir: A run whose weights to start from.
         clip_rewards: Trains on rewards clipped to [-1, 1]. Unset, they are used as logged.
         num_iterations, training_steps: The run's length, and the agent steps in an iteration.
-        evaluation_steps: Whole games are played until this many steps have passed.
+        evaluation_steps: Whole episodes are played until this many steps have passed.
         evaluation_episodes: A number of episodes to play instead.
-        max_steps_per_episode: A game is stopped after this many steps.
+        max_steps_per_episode: An episode is stopped after this many steps.
         num_envs: How many emulators a baseline plays in at once.
         overlap_evaluation: Evaluates while the next iteration trains. Unset, it is on for a
             baseline that trains on an accelerator.
