@@ -80,8 +80,14 @@ def train_d3rlpy(base: Path, games: list[str], seeds: list[int]) -> None:
 
 
 def report(base: Path, *_: object) -> None:
-    pictures = (f"--curves={base}/curves.png", f"--aggregates={base}/aggregates.png")
-    python(*VERB, "report", base / "offline", base / "random", "--normalize=logged", *pictures)
+    """Three reports, because one picture of all the runs would have too many lines to read."""
+    runs, random = sorted(base.glob("offline/*/*")), base / "random"
+    whole = [run for run in runs if "ten_percent" not in run.name]
+    tenth = [run for run in runs if run not in whole]
+    for name, chosen in (("whole", whole), ("tenth", tenth)):
+        if chosen:
+            pictures = (f"--{kind}={base}/{name}_{kind}.png" for kind in ("curves", "aggregates"))
+            python(*VERB, "report", *chosen, random, "--normalize=logged", *pictures)
     if (base / "d3rlpy").exists():
         python(*VERB, "report", base / "d3rlpy", "--no_curves")
 
