@@ -34,10 +34,9 @@ def draw_aggregates(report: Report, comparison: Comparison, seed: int = 0) -> An
     lines = [Line2D([], [], **styles[config]) for config in configs]
     below.legend(lines, map(literal, configs), loc="outside right center", frameon=False)
     games = f"{len(comparison.games)} game{'s' * (len(comparison.games) > 1)}"
-    reference = literal(comparison.references.name)
     spread = f"{CONFIDENCE:.0%} intervals" if report_curves.has_intervals(report) else "one seed"
     figure.suptitle(
-        f"Normalised scores on {games}: random play is 0, and {reference} is 1 "
+        f"Normalised scores on {games}: {literal(comparison.scale)} "
         f"({report.evaluation} evaluation, {spread})",
         fontsize="medium",
     )

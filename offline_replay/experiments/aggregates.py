@@ -36,6 +36,13 @@ class Comparison:
     aggregates: list[Aggregate]
     notes: list[str]
 
+    @property
+    def scale(self) -> str:
+        """What 0 and 1 stand for. A picture is read without the notes, so it must hold alone."""
+        known = [game in self.references.random for game in self.games]
+        zero = "random play" if all(known) else "random play where known"
+        return f"{zero if any(known) else 'scoring nothing'} is 0, and {self.references.name} is 1"
+
 
 def compare(report: Report, references: References, seed: int = 0) -> Comparison:
     """Every config is judged on the same games, by its longest runs in each."""

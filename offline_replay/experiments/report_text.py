@@ -121,7 +121,7 @@ def _tables(report: Report, comparison: Comparison | None) -> list[_Table]:
         ]
         references = comparison.references
         about = (
-            f"Across {', '.join(comparison.games)}, random play is 0 and {references.name} is 1. "
+            f"Across {', '.join(comparison.games)}, {comparison.scale}. "
             f"Brackets hold {CONFIDENCE:.0%} intervals from the stratified bootstrap."
         )
         notes = [about, f"Reference: {references.source}.", *comparison.notes]

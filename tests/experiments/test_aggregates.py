@@ -11,6 +11,9 @@ import pytest
 from PIL import Image
 
 from offline_replay import ReplayWriter, open_dataset
+from offline_replay.experiments.aggregate_plots import draw_aggregates
+from offline_replay.experiments.aggregates import compare
+from offline_replay.experiments.references import find_references
 from offline_replay.experiments.report import build_report
 from offline_replay.experiments.report_curves import draw_curves
 from tests.experiments.test_report import write_run
@@ -132,6 +135,21 @@ def test_a_doubtful_csv_is_refused(text, message, capsys):
     Path("mine.csv").write_text(text)
     status, _, err = run_verb(capsys, "report", "runs", "--normalize=mine.csv")
     assert status == 1 and "mine.csv" in err and message in err
+
+
+@pytest.mark.parametrize(
+    ("one", "two", "zero"),
+    [("", "", "scoring nothing"), (1, "", "random play where known"), (1, 2, "random play")],
+)
+def test_the_scale_names_random_play_only_where_its_score_is_known(one, two, zero, capsys):
+    for game in ("One", "Two"):
+        write_run(Path("own", game), [5], game, "mine")
+    Path("mine.csv").write_text(f"game,random,reference\nOne,{one},9\nTwo,{two},9\n")
+    scale = f"{zero} is 0, and the reference is 1"
+    assert scale in run_verb(capsys, "report", "own", "--normalize=mine.csv", "--no_curves")[1]
+    runs = build_report(["own"])
+    figure = draw_aggregates(runs, compare(runs, find_references("mine.csv", runs)))
+    assert scale in figure.get_suptitle()
 
 
 def test_labels_stay_text_in_csv_latex_and_the_pictures(capsys):
