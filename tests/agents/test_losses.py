@@ -1,4 +1,4 @@
-"""Each expected value is worked out in the test, by arithmetic or by plain loops."""
+"""Each expected value is worked out by arithmetic or by plain loops, or by Dopamine."""
 
 import ast
 import inspect
@@ -74,6 +74,22 @@ def test_categorical_projection(reward, discount, projected):
     logits, support = jnp.log(a([[0.1, 0.3, 0.6]])), a([-1.0, 0.0, 1.0])
     found = losses.categorical(logits, a([reward]), a([discount]), a([[0.2, 0.3, 0.5]]), support)
     assert found[0] == approx(-np.dot(projected, np.log([0.1, 0.3, 0.6])), rel=1e-5)
+
+
+def test_categorical_targets_are_dopamines():
+    import offline_replay.stock  # noqa: F401
+
+    # isort: split
+    from dopamine.jax.agents.rainbow.rainbow_agent import project_distribution
+
+    rng, support = np.random.default_rng(0), jnp.linspace(0, 20, 41)
+    logits, following = rng.normal(size=(200, 41)), rng.dirichlet(np.ones(41), 200)
+    rewards, discounts = rng.uniform(-3, 3, 200), rng.choice([0, 0.99], 200)
+    shifted = rewards[:, None] + discounts[:, None] * support
+    targets = jax.vmap(project_distribution, (0, 0, None))(shifted, following, support)
+    expected = -(targets * jax.nn.log_softmax(logits)).sum(axis=1)
+    found = losses.categorical(a(logits), a(rewards), a(discounts), a(following), support)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def test_dqn_takes_the_target_networks_own_maximum():
