@@ -56,7 +56,7 @@ def pack(run: Path, suffixes: range, workers: int) -> tuple[float, float]:
 
 def load(run: Path, ours: bool) -> float:
     from offline_replay import FixedReplayBuffer
-    from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
+    from offline_replay.adapters.dopamine.buffer.base import OutOfGraphReplayBuffer
 
     logging.disable(logging.WARNING)
     buffer = (FixedReplayBuffer if ours else OutOfGraphReplayBuffer)((84, 84), 4, ROWS, 32)
@@ -110,7 +110,7 @@ def open_and_sample(run: Path, count: int) -> list[str]:
 
 def batch_times(run: Path, counts: tuple[int, ...]) -> dict[str, float]:
     from offline_replay import FixedReplayBuffer, PrioritizedFixedReplayBuffer
-    from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
+    from offline_replay.adapters.dopamine.buffer.base import OutOfGraphReplayBuffer
 
     logging.disable(logging.WARNING)
     stock = OutOfGraphReplayBuffer((84, 84), 4, ROWS, 32)

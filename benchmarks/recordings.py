@@ -63,7 +63,7 @@ def recorded(work_dir: Path, game: str, steps: int, run: Callable = in_new_proce
 
 def saved_by_dopamine(work_dir: Path, game: str, steps: int) -> Path:
     """The same play as suffix 0 of a checkpoint that stock Dopamine wrote and gzipped."""
-    from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
+    from offline_replay.adapters.dopamine.buffer.base import OutOfGraphReplayBuffer
 
     folder = _saved_folder(work_dir, game, steps)
     if not folder.exists():

@@ -1,15 +1,15 @@
 """The public names. Type checkers read this file, and so does __init__.py."""
 
-from offline_replay.adapters.dopamine.filling import fill_replay_buffer as fill_replay_buffer
-from offline_replay.adapters.dopamine.fixed_replay_buffer import (
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import (
     FixedReplayBuffer as FixedReplayBuffer,
 )
-from offline_replay.adapters.dopamine.prioritized_buffer import (
+from offline_replay.adapters.dopamine.buffer.prioritized_buffer import (
     PrioritizedFixedReplayBuffer as PrioritizedFixedReplayBuffer,
 )
-from offline_replay.adapters.dopamine.wrapped_buffer import (
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import (
     WrappedFixedReplayBuffer as WrappedFixedReplayBuffer,
 )
+from offline_replay.adapters.dopamine.online.filling import fill_replay_buffer as fill_replay_buffer
 from offline_replay.adapters.tf_data import tf_dataset as tf_dataset
 from offline_replay.adapters.torch_dataset import TorchDataset as TorchDataset
 from offline_replay.agents import losses as losses
@@ -39,11 +39,11 @@ from offline_replay.convert.minari_reading import import_minari as import_minari
 from offline_replay.convert.rlds import import_rlds as import_rlds
 from offline_replay.convert.unplugged.importing import download as download
 from offline_replay.convert.unplugged.importing import import_unplugged as import_unplugged
-from offline_replay.dataset.episode import Episode as Episode
-from offline_replay.dataset.episode import Episodes as Episodes
 from offline_replay.doors.load_policy import load_policy as load_policy
 from offline_replay.doors.record import record as record
 from offline_replay.doors.train import train as train
+from offline_replay.episodes.episode import Episode as Episode
+from offline_replay.episodes.episode import Episodes as Episodes
 from offline_replay.errors import DatasetError as DatasetError
 from offline_replay.errors import DatasetWarning as DatasetWarning
 from offline_replay.errors import OfflineReplayError as OfflineReplayError

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from hypothesis import strategies as st
 
-from offline_replay.adapters.dopamine.base import (
+from offline_replay.adapters.dopamine.buffer.base import (
     OutOfGraphReplayBuffer,
     ReplayElement,
     circular_replay_buffer,

@@ -68,7 +68,8 @@ def test_help_describes_every_method_and_argument(name):
 def test_the_layers_above_the_adapters_load_no_framework():
     code = """
 import importlib, pkgutil, sys, offline_replay
-for layer in "system formats storage dataset sampling convert inspection play resimulation".split():
+data = "system formats storage episodes sampling convert inspection upkeep play resimulation"
+for layer in data.split():
     package = importlib.import_module(f"offline_replay.{layer}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)

@@ -8,7 +8,7 @@ from typing import Any
 
 import gin
 
-import offline_replay.adapters.dopamine.gin_selections  # for their gin names
+import offline_replay.adapters.dopamine.buffer.gin_selections  # for their gin names
 import offline_replay.agents.ensemble  # noqa: F401
 from offline_replay.config.stand_ins import SELECTORS
 from offline_replay.runs.settings import (

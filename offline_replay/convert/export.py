@@ -11,10 +11,10 @@ from typing import Any
 
 from offline_replay.convert import export_folder, imports, shard_writer
 from offline_replay.convert.minari_writing import write_minari
-from offline_replay.dataset.action_sets import ActionSet
-from offline_replay.dataset.checkpoint import Checkpoint, Schema
-from offline_replay.dataset.episode import Episode
-from offline_replay.dataset.selection import Selection
+from offline_replay.episodes.action_sets import ActionSet
+from offline_replay.episodes.checkpoint import Checkpoint, Schema
+from offline_replay.episodes.episode import Episode
+from offline_replay.episodes.selection import Selection
 from offline_replay.errors import UsageError, require_flags, warn
 from offline_replay.formats.episode_record import EpisodeRecord
 from offline_replay.formats.games import find_game

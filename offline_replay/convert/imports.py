@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from offline_replay.dataset.standalone import (
+from offline_replay.episodes.standalone import (
     pack_standalone,
     require_in_view,
     standalone_path,

@@ -15,7 +15,7 @@ import numpy as np
 from offline_replay.convert import imports
 from offline_replay.convert.foreign_episodes import ColumnPicker, SuffixSet
 from offline_replay.convert.minari_atari import Emulator, is_screen, preprocessed
-from offline_replay.dataset.early_rewards import is_early_export
+from offline_replay.episodes.early_rewards import is_early_export
 from offline_replay.errors import DatasetError, MissingFileError, explaining, require_flags, warn
 from offline_replay.formats import games
 from offline_replay.formats.episode_record import EpisodeRecord

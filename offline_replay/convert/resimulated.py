@@ -16,12 +16,12 @@ import numpy as np
 
 from offline_replay.convert import imports
 from offline_replay.convert.export import export_suffix
-from offline_replay.dataset.checkpoint import Checkpoint
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode import Episodes
-from offline_replay.dataset.scores import RAW_REWARD
-from offline_replay.dataset.selection import Selection
-from offline_replay.dataset.standalone import standalone_metadata, standalone_path
+from offline_replay.episodes.checkpoint import Checkpoint
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode import Episodes
+from offline_replay.episodes.scores import RAW_REWARD
+from offline_replay.episodes.selection import Selection
+from offline_replay.episodes.standalone import standalone_metadata, standalone_path
 from offline_replay.errors import DatasetError, UsageError, require_positive
 from offline_replay.resimulation.following import resimulate, rom_file
 from offline_replay.system.all_cores import OnProgress

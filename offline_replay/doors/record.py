@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from offline_replay.config.tasks import task_environment
-from offline_replay.dataset.episode import Episode
 from offline_replay.doors.load_policy import load_policy
+from offline_replay.episodes.episode import Episode
 from offline_replay.errors import DatasetError, UsageError, require_flags, require_positive
 from offline_replay.evaluation.policy import playing
 from offline_replay.evaluation.trained_run import name_of

@@ -4,8 +4,8 @@ import collections
 import sys
 from collections.abc import Iterator, Sequence
 
-from offline_replay.dataset.corpus import Corpus
 from offline_replay.doors.load_policy import load_policy
+from offline_replay.episodes.corpus import Corpus
 from offline_replay.errors import UsageError, explaining
 from offline_replay.experiments.found_runs import Name, Run, find_runs
 from offline_replay.runs import checkpoints

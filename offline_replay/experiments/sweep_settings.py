@@ -15,10 +15,10 @@ from typing import TextIO
 from gin import config_parser
 
 from offline_replay.config.gin_files import open_gin_file, require_gin_files
-from offline_replay.dataset.checkpoint import open_checkpoint
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.fingerprints import fingerprint
-from offline_replay.dataset.identity import agree, first_part
+from offline_replay.episodes.checkpoint import open_checkpoint
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.fingerprints import fingerprint
+from offline_replay.episodes.identity import agree, first_part
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.location import Location

@@ -1,1 +1,1 @@
-"""Looking at data, and looking after the cache."""
+"""Looking at data: its figures, its faults and its episodes."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from offline_replay.dataset.episode import Episode
-from offline_replay.dataset.selection import Selection
+from offline_replay.episodes.episode import Episode
+from offline_replay.episodes.selection import Selection
 from offline_replay.errors import DatasetError, UsageError
 from offline_replay.formats.games import action_names
 from offline_replay.resimulation.resimulation import Resimulation

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.dataset.checkpoint import Checkpoint, open_checkpoint
-from offline_replay.dataset.opening import Outline, warn_about
-from offline_replay.dataset.scores import game_scores, mean_score
+from offline_replay.episodes.checkpoint import Checkpoint, open_checkpoint
+from offline_replay.episodes.opening import Outline, warn_about
+from offline_replay.episodes.scores import game_scores, mean_score
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.formats.layouts.registry import open_rows

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
-from offline_replay.dataset.checkpoint import (
+from offline_replay.episodes.checkpoint import (
     Checkpoint,
     build_checkpoint,
     mapped_checkpoint,
     open_checkpoint,
 )
-from offline_replay.dataset.early_rewards import mended
-from offline_replay.dataset.opening import Outline, warn_about
-from offline_replay.dataset.ring import find_ring
+from offline_replay.episodes.early_rewards import mended
+from offline_replay.episodes.opening import Outline, warn_about
+from offline_replay.episodes.ring import find_ring
 from offline_replay.errors import CacheError, DatasetError, warn
 from offline_replay.formats import games
 from offline_replay.formats.checkpoint_content import (

@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from offline_replay.dataset.checkpoint import Checkpoint
+from offline_replay.episodes.checkpoint import Checkpoint
 from offline_replay.errors import warn
 from offline_replay.formats import games
 from offline_replay.play.environments import Task

@@ -6,9 +6,9 @@ import dataclasses
 
 import numpy as np
 
-from offline_replay.dataset.checkpoint import Checkpoint
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode import Episode, Episodes
+from offline_replay.episodes.checkpoint import Checkpoint
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode import Episode, Episodes
 from offline_replay.formats.reward_rows import EARNED
 from offline_replay.play.playing import MAX_STEPS
 from offline_replay.resimulation.following import follow_alone

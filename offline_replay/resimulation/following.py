@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.dataset.episode import Episode
+from offline_replay.episodes.episode import Episode
 from offline_replay.errors import DatasetError, MissingFileError, UsageError
 from offline_replay.formats import games
 from offline_replay.play.atari import AtariGame, Preprocessing

@@ -17,7 +17,7 @@ from offline_replay.system.arrays import Array
 if TYPE_CHECKING:
     import gymnasium
 
-    from offline_replay.dataset.episode import Episode
+    from offline_replay.episodes.episode import Episode
 
 _STEPS_A_SNAPSHOT = 128
 

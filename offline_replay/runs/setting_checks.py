@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from offline_replay.dataset.selection import Selection
+from offline_replay.episodes.selection import Selection
 from offline_replay.errors import UsageError, require_flags, require_number, require_whole
 
 _AT_LEAST = {

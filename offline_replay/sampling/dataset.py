@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.opening import open_checkpoints
-from offline_replay.dataset.selection import Selection
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.opening import open_checkpoints
+from offline_replay.episodes.selection import Selection
 from offline_replay.formats.discovery import Paths, find_checkpoints
 from offline_replay.formats.file_choice import Names
 from offline_replay.sampling.options import Options, Transform

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offline_replay.dataset.column_reader import ADDRESS, read_row
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.episodes.column_reader import ADDRESS, read_row
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
 from offline_replay.errors import UsageError, require_discount, require_flags, require_whole
 from offline_replay.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.sampling.options import MAX_STEPS, Options

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.dataset import fingerprints
-from offline_replay.dataset.action_sets import full_set_numbers
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable
-from offline_replay.dataset.selection import warn_of_lost_games
+from offline_replay.episodes import fingerprints
+from offline_replay.episodes.action_sets import full_set_numbers
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
+from offline_replay.episodes.selection import warn_of_lost_games
 from offline_replay.errors import (
     DatasetError,
     RowError,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
 from offline_replay.errors import require_flags
 from offline_replay.sampling.options import Options
 from offline_replay.sampling.source import BatchSource, Position

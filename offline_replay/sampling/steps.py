@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
 from offline_replay.errors import RowError
 from offline_replay.system.arrays import Array
 from offline_replay.system.compiled import compiled

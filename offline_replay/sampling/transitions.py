@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from offline_replay.dataset.column_reader import ADDRESS, prefetch_row, read_row
-from offline_replay.dataset.corpus import Corpus
-from offline_replay.dataset.episode_table import EpisodeTable
+from offline_replay.episodes.column_reader import ADDRESS, prefetch_row, read_row
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
 from offline_replay.errors import require_discount, require_number, require_whole
 from offline_replay.sampling.goals import choose_goal, goal_key
 from offline_replay.sampling.options import MAX_STEPS, Options

@@ -10,9 +10,10 @@ from typing import Any
 import gin
 import numpy as np
 
-from offline_replay.adapters.dopamine import agent_buffer, compat
-from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.adapters.dopamine.wrapped_buffer import Offline, current_offline
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline, current_offline
+from offline_replay.adapters.dopamine.hooks import agent_buffer
 from offline_replay.agents.defaults import RunDefaults
 from offline_replay.agents.learner import Learner
 from offline_replay.agents.model import Model, counts_games, networks_of

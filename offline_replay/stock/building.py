@@ -7,8 +7,8 @@ import inspect
 from typing import Any
 
 from offline_replay.adapters.dopamine import compat
-from offline_replay.adapters.dopamine.agent_hooks import build_offline
-from offline_replay.adapters.dopamine.wrapped_buffer import Offline
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline
+from offline_replay.adapters.dopamine.hooks.agent_hooks import build_offline
 from offline_replay.config.resolving import bound
 from offline_replay.errors import UsageError
 from offline_replay.play import environments

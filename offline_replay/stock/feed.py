@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from offline_replay.adapters.dopamine.agent_hooks import memory_of
-from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer as Buffer
-from offline_replay.adapters.dopamine.overrides import ROW_METHODS
-from offline_replay.adapters.dopamine.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer as Buffer
+from offline_replay.adapters.dopamine.buffer.overrides import ROW_METHODS
+from offline_replay.adapters.dopamine.buffer.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
 from offline_replay.agents.batch import Batch, as_batch
 from offline_replay.errors import warn
 from offline_replay.sampling.dataset import Dataset

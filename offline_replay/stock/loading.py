@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from offline_replay.adapters.dopamine.wrapped_buffer import Offline
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline
 from offline_replay.config.describing import OF_ENVIRONMENT
 from offline_replay.config.gin_files import plain_errors
 from offline_replay.config.own_config import OwnConfig

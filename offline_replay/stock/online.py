@@ -11,10 +11,12 @@ from typing import Any
 import gin
 import numpy as np
 
-from offline_replay.adapters.dopamine import agent_buffer, compat, offline_to_online
-from offline_replay.adapters.dopamine.agent_hooks import memory_of
-from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.adapters.dopamine.mixed_replay import Mixed
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.hooks import agent_buffer
+from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
+from offline_replay.adapters.dopamine.online import offline_to_online
+from offline_replay.adapters.dopamine.online.mixed_replay import Mixed
 from offline_replay.config.gin_files import load_gin, plain_errors
 from offline_replay.config.resolving import bound
 from offline_replay.config.tasks import task_environment

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.adapters.dopamine.agent_hooks import memory_of
-from offline_replay.adapters.dopamine.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
 from offline_replay.config import saved_config
 from offline_replay.config.resolving import bound
 from offline_replay.errors import DatasetError

@@ -11,7 +11,7 @@ from typing import Any
 import gin
 
 from offline_replay.adapters.dopamine import compat
-from offline_replay.adapters.dopamine.wrapped_buffer import Offline
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline
 from offline_replay.config import saved_config
 from offline_replay.config.describing import OF_ENVIRONMENT
 from offline_replay.config.resolving import bound, resolve, without_dopamines_factory

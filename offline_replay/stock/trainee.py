@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.adapters.dopamine.agent_hooks import memory_of
+from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
 from offline_replay.errors import UsageError
 from offline_replay.evaluation.policy import Policy
 from offline_replay.runs import checkpoints

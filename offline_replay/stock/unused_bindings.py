@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import gin
 
-from offline_replay.adapters.dopamine.agent_hooks import memory_of
-from offline_replay.adapters.dopamine.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
 from offline_replay.errors import UsageError, warn
 
 _AGENT_BASES = {"DQNAgent", "JaxDQNAgent"}

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from offline_replay.adapters.dopamine import sampler_state
+from offline_replay.adapters.dopamine.buffer import sampler_state
 from offline_replay.errors import DatasetError, UsageError, warn
 from offline_replay.runs.settings import GROUP_DEFAULTS, Settings
 from offline_replay.sampling.dataset import Dataset

@@ -6,8 +6,8 @@ import dataclasses
 import os
 from pathlib import Path
 
-from offline_replay.adapters.dopamine import gin_selections
-from offline_replay.adapters.dopamine.buffer_data import open_files
+from offline_replay.adapters.dopamine.buffer import gin_selections
+from offline_replay.adapters.dopamine.buffer.data import open_files
 from offline_replay.errors import UsageError, warn
 from offline_replay.evaluation.trained_run import environment_for
 from offline_replay.formats.layouts.layout import CORE_COLUMNS

@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 
 from offline_replay import DatasetError, UsageError, open_dataset
-from offline_replay.dataset.standalone import pack_standalone
+from offline_replay.episodes.standalone import pack_standalone
 from offline_replay.errors import CacheError
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.index_set import read_index_set

@@ -105,7 +105,7 @@ UNDER_A_REAL_LIMIT = """
 import resource, sys, psutil
 from offline_replay import DatasetError
 from offline_replay.inspection.verifying import verify_checkpoint
-from offline_replay.dataset.whole_checkpoint import read_whole_checkpoint
+from offline_replay.episodes.whole_checkpoint import read_whole_checkpoint
 from offline_replay.formats.discovery import find_checkpoints
 
 (files,) = find_checkpoints(sys.argv[1], suffixes=0)

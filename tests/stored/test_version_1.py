@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from offline_replay import DatasetWarning, open_dataset, train
-from offline_replay.dataset.episode_table import EpisodeTable
 from offline_replay.doors.load_policy import load_policy
+from offline_replay.episodes.episode_table import EpisodeTable
 from offline_replay.runs.results import read_results
 from tests.training.runs import arrays, moved, same
 

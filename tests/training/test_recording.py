@@ -6,7 +6,7 @@ import pytest
 from ale_py import roms
 
 from offline_replay import open_dataset, record
-from offline_replay.adapters.dopamine.base import OutOfGraphReplayBuffer
+from offline_replay.adapters.dopamine.buffer.base import OutOfGraphReplayBuffer
 from offline_replay.cli.main import main
 from offline_replay.config.tasks import task_environment
 from offline_replay.doors import record as recording

@@ -9,8 +9,8 @@ from typing import Any
 from offline_replay.convert import imports
 from offline_replay.convert.unplugged import catalogue, conversion
 from offline_replay.convert.unplugged.episodes import check_rewards
-from offline_replay.dataset.checkpoint import open_checkpoint
-from offline_replay.dataset.standalone import require_in_view, standalone_path
+from offline_replay.episodes.checkpoint import open_checkpoint
+from offline_replay.episodes.standalone import require_in_view, standalone_path
 from offline_replay.errors import MissingFileError, UsageError, require_positive, warn
 from offline_replay.formats.discovery import find_checkpoints
 from offline_replay.formats.file_choice import Names, choose

@@ -1,0 +1,1 @@
+"""Logged data behind the interfaces of Dopamine's replay buffers."""

@@ -1,0 +1,167 @@
+"""How a fixed buffer draws and builds its batches: uniformly, or by priority."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offline_replay.adapters.dopamine.buffer.overrides import Overrides
+from offline_replay.sampling.prefetch import Prefetcher
+from offline_replay.sampling.prioritized import PrioritizedTransitions, importance_weights
+from offline_replay.sampling.transitions import Transitions
+from offline_replay.system.arrays import Array
+
+Fields = dict[str, Array]
+
+
+class Batches:
+    """`elements` lists a batch's arrays in Dopamine's order, with the dtypes to give them.
+
+    Its extra columns have their names in the data.
+    """
+
+    draws_ahead = True
+
+    def __init__(
+        self,
+        source: Transitions,
+        elements: Sequence[Any],
+        prefetch: int,
+        overrides: Overrides | None,
+    ) -> None:
+        self.source, self._overrides, self._prefetch = source, overrides, prefetch
+        self.names = [e.name for e in elements[:8]] + [source.extras[e.name] for e in elements[8:]]
+        self.in_order = operator.itemgetter(*self.names)
+        self._batch_size = elements[0].shape[0]
+        self._casts = [(n, np.dtype(e.type)) for n, e in zip(self.names, elements, strict=True)]
+        self._build_ahead(1)
+
+    def next(self, count: int = 1) -> Fields:
+        """The next `count` batches, end to end."""
+        if count != self._count:
+            self._ahead.rewind()
+            self._build_ahead(count)
+        fields: Fields = self._ahead.next()
+        return fields
+
+    def draw_now(self, batch_size: int) -> Array:
+        self._ahead.rewind()
+        return self._draw(batch_size)
+
+    def build(self, items: Array) -> Fields:
+        fields = self._read(items)
+        if self._overrides:
+            self._overrides.rebuild(fields)
+        if self._casts:  # Later batches look only at the arrays that needed a cast.
+            self._casts = [cast for cast in self._casts if fields[cast[0]].dtype != cast[1]]
+            fields |= {name: fields[name].astype(dtype) for name, dtype in self._casts}
+        return fields
+
+    def fields_from(self, buffer: Any) -> Fields:
+        """The next batch of a subclass that samples in its own way, under the usual names."""
+        added = [element.name for element in buffer.get_transition_elements()[len(self.names) :]]
+        fields = dict(zip((*self.names, *added), buffer.sample_transition_batch(), strict=False))
+        if len(self.source.games) > 1:
+            files, _ = buffer.dataset.corpus.locate(fields["indices"])
+            ids = {game: number for number, game in enumerate(self.source.games)}
+            games = (buffer.dataset.checkpoints[file].game for file in files)
+            fields["game_id"] = np.array([ids.get(game, -1) for game in games], np.int32)
+        return fields
+
+    def labelled(self, fields: Fields) -> Fields:
+        """The batch just drawn, with all that `sample_fields` gives."""
+        return fields
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self._ahead.state())
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._ahead.rewind()
+        self._move_to(state)
+
+    def next_seed(self) -> int:
+        """For the batches that take over from these."""
+        self._ahead.rewind()
+        return int(self.source.rng.integers(1 << 62))
+
+    def _build_ahead(self, count: int) -> None:
+        self._count, depth = count, -(-self._prefetch // count)
+        one = functools.partial(self._draw, self._batch_size)
+        draw = one if count == 1 else self._draw_several
+        self._ahead = Prefetcher(draw, self.build, self._position, self._move_to, depth)
+
+    def _draw_several(self) -> Array:
+        return np.concatenate([self._draw(self._batch_size) for _ in range(self._count)])
+
+    def _draw(self, batch_size: int) -> Array:
+        items = self.source.draw(self.source.rng, batch_size)
+        return self._accepted(items) if self._overrides else items
+
+    def _accepted(self, items: Array) -> Array:
+        if self._overrides:
+            self._overrides.replace_refused(items, self.source.indices_of, self._draw_one)
+        return items
+
+    def _draw_one(self) -> Array:
+        return self.source.draw(self.source.rng, 1)
+
+    def _read(self, items: Array) -> Fields:
+        return self.source.build(items)
+
+    def _position(self) -> dict[str, Any]:
+        return {"generator": self.source.get_state()}
+
+    def _move_to(self, state: dict[str, Any]) -> None:
+        self.source.set_state(state["generator"])
+
+
+class PrioritizedBatches(Batches):
+    """Nothing is built ahead: each draw depends on the priorities set after the one before."""
+
+    draws_ahead = False
+
+    def __init__(
+        self,
+        source: Transitions,
+        elements: Sequence[Any],
+        settings: tuple[float, float, tuple[float, float, int]],
+        overrides: Overrides | None,
+    ) -> None:
+        source.make_way("weights")
+        self.sampler = PrioritizedTransitions(source, *settings)
+        super().__init__(source, elements, 0, overrides)
+        self.names = [*self.names, "sampling_probabilities"]
+        self.in_order = operator.itemgetter(*self.names)
+
+    def build(self, items: Array) -> Fields:
+        fields = super().build(items)
+        # As in Dopamine, these are priorities, and do not add up to 1.
+        fields["sampling_probabilities"] = self.sampler.priorities(fields["indices"])
+        return fields
+
+    def labelled(self, fields: Fields) -> Fields:
+        probabilities = (
+            fields["sampling_probabilities"].astype(np.float64) / self.sampler.tree.total
+        )
+        fields["weights"] = importance_weights(probabilities, self.sampler.beta)
+        return fields
+
+    def _draw(self, batch_size: int) -> Array:
+        return self._accepted(self.sampler.draw(self.source.rng, batch_size))
+
+    def _draw_one(self) -> Array:
+        tree = self.sampler.tree
+        return tree.find(self.source.rng.random(1) * tree.total)
+
+    def _read(self, items: Array) -> Fields:
+        return self.sampler.build(items)
+
+    def _position(self) -> dict[str, Any]:
+        return self.sampler.get_state()
+
+    def _move_to(self, state: dict[str, Any]) -> None:
+        self.sampler.set_state(state)

@@ -1,0 +1,429 @@
+"""Logged data behind the interface of Dopamine's `OutOfGraphReplayBuffer`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+from offline_replay.adapters.dopamine.buffer import gin_selections, overrides, sampler_state
+from offline_replay.adapters.dopamine.buffer.arguments import MOST_ROWS, check_arguments
+from offline_replay.adapters.dopamine.buffer.base import (
+    OutOfGraphReplayBuffer,
+    circular_replay_buffer,
+    not_found,
+)
+from offline_replay.adapters.dopamine.buffer.batches import Batches, Fields
+from offline_replay.adapters.dopamine.buffer.data import (
+    last_selection,
+    open_files,
+    warn_of_mixed_actions,
+)
+from offline_replay.adapters.dopamine.buffer.store import Store, settle_signature
+from offline_replay.adapters.dopamine.hooks import wrapper_hook
+from offline_replay.episodes.added_columns import added_columns
+from offline_replay.episodes.column_view import ColumnView
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.whole_checkpoint import read_whole_checkpoint
+from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_whole, warn
+from offline_replay.formats.discovery import Paths
+from offline_replay.formats.file_choice import Names
+from offline_replay.formats.location import Location
+from offline_replay.sampling.dataset import Dataset
+from offline_replay.sampling.records import free_names
+from offline_replay.sampling.transitions import FIELDS, Transitions
+from offline_replay.storage.frames import check_storage
+from offline_replay.system.arrays import Array
+
+_UNLIMITED = 1 << 62
+_PRIORITIES = "sampling_probabilities"  # Agents take a batch with this name for a prioritized one.
+_DOPAMINES_ARGUMENTS = inspect.signature(OutOfGraphReplayBuffer).parameters
+
+
+@gin.configurable(module="offline_replay")
+class FixedReplayBuffer(OutOfGraphReplayBuffer):
+    """Dopamine's replay buffer over logged data. It takes no new data.
+
+    It samples all of `data_dir` uniformly or, without one, the checkpoint given to `load`.
+    Dopamine's arguments default to `OutOfGraphReplayBuffer`'s gin bindings, then to the files.
+
+    Args:
+        observation_shape, action_shape, reward_shape: If given, they must match the files.
+        observation_dtype, action_dtype, reward_dtype, terminal_dtype: Batches are cast to them.
+        stack_size, batch_size, update_horizon, gamma: As in Dopamine: 4, 32, 1 and 0.99.
+        max_sample_attempts, extra_storage_types, checkpoint_duration, keep_every: As in Dopamine.
+        replay_capacity: Uses at most this many rows of each checkpoint.
+        data_dir: Anything that `open_dataset` opens, or a Dataset.
+        suffixes, storage, skip_bad: As for `open_dataset`.
+        selection: A function from Dataset to Dataset, or a list of them.
+        seed: Seeds the buffer's own generator.
+        prefetch: How many batches a thread builds ahead. They are the same batches as without.
+        threads, clip_rewards, full_action_set, balance_games: As for `Dataset.transitions`.
+        replay_suffix, replay_file_start_index, replay_file_end_index,
+            replay_transitions_start_index: batch_rl's ways to choose suffixes and rows.
+
+    Example:
+        buffer = FixedReplayBuffer(data_dir="data/Pong/1", update_horizon=3, seed=0)
+        state, action, reward, next_state, *rest = buffer.sample_transition_batch()
+    """
+
+    def __init__(
+        self,
+        observation_shape: tuple[int, ...] | None = None,
+        stack_size: int | None = None,
+        replay_capacity: int | None = None,
+        batch_size: int | None = None,
+        update_horizon: int | None = None,
+        gamma: float | None = None,
+        max_sample_attempts: int | None = None,
+        extra_storage_types: Sequence[Any] | None = None,
+        observation_dtype: Any = None,
+        terminal_dtype: Any = None,
+        action_shape: tuple[int, ...] | None = None,
+        action_dtype: Any = None,
+        reward_shape: tuple[int, ...] | None = None,
+        reward_dtype: Any = None,
+        checkpoint_duration: int | None = None,
+        keep_every: int | None = None,
+        *,
+        data_dir: Paths | Dataset | None = None,
+        suffixes: Names = None,
+        selection: gin_selections.Selector | Sequence[gin_selections.Selector] | None = None,
+        storage: str = "packed",
+        seed: int | None = None,
+        prefetch: int = 0,
+        threads: int = 1,
+        skip_bad: bool = False,
+        clip_rewards: bool = False,
+        full_action_set: bool = False,
+        balance_games: bool = False,
+        replay_suffix: int | str | None = None,
+        replay_file_start_index: int | None = None,
+        replay_file_end_index: int | None = None,
+        replay_transitions_start_index: int = 0,
+    ) -> None:
+        if isinstance(observation_shape, str | os.PathLike):
+            raise UsageError("The first argument is observation_shape. Pass the path as data_dir=.")
+        arguments = dict(locals())
+        given = {name: value for name, value in arguments.items() if name in _DOPAMINES_ARGUMENTS}
+        layers = (*gin.get_bindings(OutOfGraphReplayBuffer).items(), *given.items())
+        self._asked = {name: value for name, value in layers if value is not None}
+        check_arguments(arguments | self._asked)
+        required = {"stack_size": 4, "batch_size": 32, "replay_capacity": _UNLIMITED} | self._asked
+        shape = tuple(self._asked.get("observation_shape", (84, 84)))
+        super().__init__(**required | {"observation_shape": shape})
+        self._seed, self._prefetch, self._selection = seed, prefetch, selection
+        self._options: dict[str, Any] = {
+            "threads": threads,
+            "clip_rewards": clip_rewards,
+            "full_action_set": full_action_set,
+            "balance_games": balance_games,
+        }
+        own = overrides.own_methods(type(self), FixedReplayBuffer)
+        self._overrides = overrides.Overrides(self, own, clip_rewards) if own else None
+        self._draws_itself = self._is_overridden("sample_index_batch")
+        self._dataset: Dataset | None = None
+        self._selected: Dataset | None = None  # all that is used of data_dir
+        self._only_suffix: str | None = None
+        self._loaded_from: list[str] | None = None
+        self._started: Batches | None = None
+        self._seconds_sampling = 0.0
+        self._warned_about_add = False
+        check_storage(storage)
+        choice = (suffixes, replay_suffix, replay_file_start_index, replay_file_end_index)
+        row_range = (replay_transitions_start_index, self._asked.get("replay_capacity"))
+        if data_dir is not None:
+            files = open_files(data_dir, *choice, storage, skip_bad)
+            files = files if row_range == (0, None) else files.rows(*row_range)
+            files = gin_selections.apply(files, selection)
+            self._selected = gin_selections.apply(files, last_selection.get())
+            if not full_action_set:
+                warn_of_mixed_actions(self._selected)
+            self._use_files(self._selected, None)
+        elif any(part is not None for part in choice) or replay_transitions_start_index or skip_bad:
+            raise UsageError("Suffixes, rows and skip_bad choose files, so give data_dir too.")
+
+    def __repr__(self) -> str:
+        batches = f"batches of {self._batch_size}, stack {self._stack_size}"
+        data = "no data" if self._dataset is None else repr(self._dataset)
+        return f"<{type(self).__name__}: {batches}, horizon {self._update_horizon}, {data}>"
+
+    @property
+    def dataset(self) -> Dataset:
+        """The data being sampled, for direct queries."""
+        if self._dataset is None:
+            raise UsageError("The buffer is empty. Give it data_dir, or call load(folder, suffix).")
+        return self._dataset
+
+    @property
+    def seconds_sampling(self) -> float:
+        """How long callers have waited for batches, in all."""
+        return self._seconds_sampling
+
+    @property
+    def extra_fields(self) -> dict[str, str]:
+        """The name that each extra column has in `sample_fields`."""
+        return dict(self._batches().source.extras)
+
+    def transitions_of(self, dataset: Dataset) -> Transitions:
+        """The transitions of another `dataset`, such as held-out data, with the same settings."""
+        shape = (self._stack_size, self._update_horizon, self._gamma)
+        source = dataset.transitions(*shape, seed=self._seed, **self._options)
+        source.make_way(_PRIORITIES)
+        return source
+
+    def follow(self, settings: Mapping[str, Any], owner: str) -> None:
+        """Takes on the stack, horizon, gamma and batch size in the `settings` of its `owner`.
+
+        Dopamine's wrappers call this. A setting that the buffer was given itself cannot change.
+        """
+        changed = {n: value for n, value in settings.items() if value != getattr(self, f"_{n}")}
+        for name in changed.keys() & self._asked.keys():
+            raise UsageError(
+                f"{owner} has {name} {changed[name]}, but its {type(self).__name__} has "
+                f"{self._asked[name]}. Give the buffer the same {name}, or none."
+            )
+        check_arguments(self._asked | dict(settings))
+        self._asked |= settings
+        if changed:
+            for name, value in changed.items():
+                setattr(self, f"_{name}", value)
+            powers = [self._gamma**n for n in range(self._update_horizon)]
+            self._cumulative_discount_vector = np.array(powers, np.float32)
+            self._state_shape = (*self._observation_shape, self._stack_size)
+            self._started = None
+            if self._dataset is not None:
+                self._use(self._dataset)
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        """Changes nothing, and warns the first time."""
+        if not self._warned_about_add:
+            self._warned_about_add = True
+            warn(f"{type(self).__name__} is fixed, so add() does nothing.")
+
+    def is_valid_transition(self, index: int) -> bool:
+        """Whether the row at `index` can be drawn. Padding and stale rows cannot."""
+        if self._dataset is None or not self._batches().source.is_valid(index)[0]:
+            return False
+        return not (self._overrides and self.get_terminal_stack(index)[:-1].any())
+
+    def get_observation_stack(self, index: int) -> Array:
+        """The stacked state at the step with this `index`."""
+        state = overrides.state_in_hand(index)
+        if state is None:
+            state = self._batches().source.state_at(index)
+        if self._overrides:
+            frames = np.moveaxis(state, -1, 0)
+            frames = self._overrides.stack_through_range("observation", index, frames)
+            state = np.moveaxis(frames, 0, -1)
+        return state.astype(self._observation_dtype, copy=False)
+
+    def get_terminal_stack(self, index: int) -> Array:
+        """The terminal flags of the rows in the state at `index`."""
+        rows = self._batches().source.state_rows(index).reshape(-1)
+        terminals: Array = np.where(rows >= 0, self._store["terminal"][np.maximum(rows, 0)], 0)
+        if self._overrides:
+            terminals = self._overrides.stack_through_range("terminal", index, terminals)
+        return terminals.astype(self._terminal_dtype)
+
+    def get_range(self, array: Any, start_index: int, end_index: int) -> Any:
+        """Rows `start_index` to `end_index` - 1 of `array`, wrapping round within their file."""
+        corpus = self.dataset.corpus
+        require_whole("end_index - start_index", end_index - start_index, 0, int(corpus.bases[-1]))
+        return array[overrides.wrapped_rows(corpus, end_index - 1, start_index, end_index)]
+
+    def sample_index_batch(self, batch_size: int) -> list[int]:
+        """Draws the indices of `batch_size` valid transitions."""
+        batches = self._batches()
+        indices: list[int] = batches.source.indices_of(batches.draw_now(batch_size)).tolist()
+        return indices
+
+    def sample_transition_batch(
+        self, batch_size: int | None = None, indices: Any = None
+    ) -> tuple[Array, ...]:
+        """A tuple of arrays, in the order that `get_transition_elements` lists.
+
+        Args:
+            batch_size: The default is the buffer's own.
+            indices: The transitions to give, in place of drawing some.
+        """
+        started, batches = time.perf_counter(), self._started or self._batches()
+        if indices is None and batch_size in (None, self._batch_size) and not self._draws_itself:
+            fields = batches.next()
+        else:
+            fields = batches.build(self._items(batch_size, indices))
+        batch: tuple[Array, ...] = batches.in_order(fields)
+        self._seconds_sampling += time.perf_counter() - started
+        return batch
+
+    def sample_fields(self, count: int | None = None) -> Fields:
+        """The next batch as a dict of arrays, with `game_id` too where there are several games.
+
+        Args:
+            count: Gives this many consecutive batches at once, along a new first axis.
+        """
+        if count is not None:
+            require_whole("count", count, 1, max(1, MOST_ROWS // self._batch_size))
+        started, before, batches = time.perf_counter(), self._seconds_sampling, self._batches()
+        is_ours = not (self._draws_itself or self._is_overridden("sample_transition_batch"))
+        if count is None:
+            fields = batches.labelled(batches.next() if is_ours else batches.fields_from(self))
+        elif is_ours and batches.draws_ahead:
+            joined = batches.next(count).items()
+            fields = {n: v.reshape(count, self._batch_size, *v.shape[1:]) for n, v in joined}
+        else:
+            each = [FixedReplayBuffer.sample_fields(self) for _ in range(count)]
+            fields = {name: np.stack([one[name] for one in each]) for name in each[0]}
+        self._seconds_sampling = before + time.perf_counter() - started
+        return fields
+
+    def get_transition_elements(self, batch_size: int | None = None) -> list[Any]:
+        """The name, shape and dtype of each array in a batch of `batch_size`."""
+        elements = self._elements_by_column(batch_size)
+        own, extras = elements[: len(FIELDS)], elements[len(FIELDS) :]
+        names = free_names([element.name for element in extras], (*FIELDS, _PRIORITIES))
+        return own + [element._replace(name=names[element.name]) for element in extras]
+
+    def _elements_by_column(self, batch_size: int | None = None) -> list[Any]:
+        elements: list[Any] = super().get_transition_elements(batch_size)
+        if self._dataset is not None:
+            elements[7] = elements[7]._replace(type=self._dataset.corpus.index_dtype)
+            if self._update_horizon > 1 and "reward_dtype" not in self._asked:
+                # A discounted sum of whole numbers is not one.
+                is_float = np.dtype(self._reward_dtype).kind == "f"
+                summed = self._reward_dtype if is_float else np.float32
+                elements[2] = elements[2]._replace(type=summed)
+        return elements
+
+    def save(self, checkpoint_dir: str | os.PathLike[str], iteration_number: int) -> None:
+        """Writes where sampling stands to `checkpoint_dir`, under `iteration_number`."""
+        folder, number = Location.parse(checkpoint_dir), iteration_number
+        number = int(number) if isinstance(number, str) and number.isdecimal() else number
+        stale = require_whole("iteration_number", number) - self._checkpoint_duration
+        if not sampler_state.can_save_in(folder):
+            return
+        state = self._batches().get_state() | {
+            "data": self._all_data().fingerprint(),
+            "loaded_from": self._loaded_from,
+            "only_suffix": self._only_suffix,
+        }
+        path = sampler_state.state_path(folder.path, iteration_number)
+        sampler_state.write_state(path, state)
+        sampler_state.remove_stale_states(folder.path, stale, self._keep_every)
+
+    def load(self, checkpoint_dir: str | os.PathLike[str], suffix: int | str) -> None:
+        """Restores what `save` wrote or, without `data_dir`, reads a Dopamine checkpoint.
+
+        Args:
+            checkpoint_dir: The folder that was given to `save`, or a folder of replay logs.
+            suffix: The iteration that was saved, or the checkpoint's suffix.
+        """
+        folder = Location.parse(checkpoint_dir)
+        path = sampler_state.state_path(folder.path, suffix)
+        if folder.is_local and path.exists():
+            state = sampler_state.read_state(path)
+            if self._dataset is None and state["loaded_from"]:
+                self.load(*state["loaded_from"])
+            if not self._all_data().has_fingerprint(state["data"]):
+                remedy = "Resume with the same data and selection, or start in a new folder"
+                raise DatasetError(path, "it was saved while sampling other data", remedy)
+            if state["only_suffix"] is None:
+                self.reload_buffer()
+            else:
+                self.load_single_buffer(state["only_suffix"])
+            self._batches().set_state(state)
+        elif self._selected is not None:
+            raise not_found(f"Missing file: {path}. A buffer with data_dir loads no other data.")
+        else:
+            self._load_checkpoint(folder, suffix)
+
+    def load_single_buffer(self, suffix: int | str) -> None:
+        """From batch_rl: samples only this suffix of `data_dir`, until `reload_buffer`."""
+        if self._selected is None:
+            raise UsageError("load_single_buffer needs data_dir. Use load(folder, suffix).")
+        self._use_files(self._selected.select(suffixes=suffix), str(suffix))
+
+    def reload_buffer(self, num_buffers: int | None = None) -> None:
+        """From batch_rl: samples all suffixes again. All are at hand, whatever `num_buffers`."""
+        if self._selected is not None and self._only_suffix is not None:
+            self._use_files(self._selected, None)
+
+    reload_data = reload_buffer
+
+    def _create_storage(self) -> None:
+        signature = self.get_storage_signature()
+        self._store: dict[str, Any] = {e.name: np.empty((0, *e.shape), e.type) for e in signature}
+
+    def _all_data(self) -> Dataset:
+        return self.dataset if self._selected is None else self._selected
+
+    def _load_checkpoint(self, folder: Location, suffix: int | str) -> None:
+        extras = [element.name for element in self._asked.get("extra_storage_types", ())]
+        try:
+            checkpoint, arrays, episode_ends = read_whole_checkpoint(folder, suffix, extras)
+        except MissingFileError as error:
+            raise not_found(f"Missing file: {error}") from None
+        self._use(gin_selections.apply(Dataset(Corpus([checkpoint])), self._selection))
+        selected = self.dataset.checkpoints[0]
+        added = {name: selected.columns[name] for name in added_columns(selected)}
+        self._store, self.episode_end_indices = Store(arrays | added), episode_ends
+        self._loaded_from = [str(folder), str(suffix)]
+
+    def _use_files(self, dataset: Dataset, only_suffix: str | None) -> None:
+        self._use(dataset)
+        self._only_suffix, corpus = only_suffix, dataset.corpus
+        self._store = Store({name: ColumnView(corpus, name) for name in corpus.schema})
+        self.episode_end_indices = set(corpus.episode_end_indices().tolist())
+        self._batches()  # so that packing, and any error, comes now
+
+    def _use(self, dataset: Dataset) -> None:
+        signature = settle_signature(dataset.corpus, self._asked)
+        if self._started is not None:
+            self._seed = self._started.next_seed()
+        self._dataset, self._started = dataset, None
+        for name, shape, dtype in signature[:4]:
+            setattr(self, f"_{name}_shape", shape)
+            setattr(self, f"_{name}_dtype", dtype)
+        self._state_shape = (*signature[0].shape, self._stack_size)
+        self._extra_storage_types = signature[4:]
+        ring, *others = (checkpoint.ring for checkpoint in dataset.checkpoints)
+        self._replay_capacity = ring.rows + sum(other.rows for other in others)
+        if others:  # there is no one cursor
+            self.add_count = np.array(ring.filled + sum(other.filled for other in others))
+            self.invalid_range = np.zeros(0, np.int64)
+        else:
+            self.add_count = np.array(ring.add_count)
+            self.invalid_range = circular_replay_buffer.invalid_range(
+                self.cursor(), ring.rows, self._stack_size, self._update_horizon
+            )
+
+    def _batches(self) -> Batches:
+        if self._started is None:
+            source = self.transitions_of(self.dataset)
+            self._started = self._start(source, self._elements_by_column())
+        return self._started
+
+    def _start(self, source: Transitions, elements: list[Any]) -> Batches:
+        return Batches(source, elements, self._prefetch, self._overrides)
+
+    def _is_overridden(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(FixedReplayBuffer, method)
+
+    def _items(self, batch_size: int | None, indices: Any) -> Array:
+        size = self._batch_size if batch_size is None else batch_size
+        if indices is None and not self._draws_itself:
+            return self._batches().draw_now(size)
+        if indices is None:
+            indices = self.sample_index_batch(size)
+        items = self._batches().source.items_at(indices)
+        if batch_size not in (None, len(items)):
+            raise UsageError(f"batch_size is {batch_size}, but {len(items)} indices came.")
+        return items
+
+
+wrapper_hook.install(FixedReplayBuffer)

@@ -1,0 +1,63 @@
+"""A fixed buffer's `_store`, and its signature as the files and the arguments settle it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from offline_replay.adapters.dopamine.buffer.base import ReplayElement
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.errors import DatasetError, DtypeError, UsageError
+from offline_replay.formats.layouts.layout import CORE_COLUMNS
+
+
+class _Element(ReplayElement):
+    """Dopamine's own has the wrong name for pickle to find it by."""
+
+    __slots__ = ()
+
+
+class Store(dict[str, Any]):
+    """The sampler reads these very arrays, so assigning a column writes into the one in use."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (dict(self),)
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        if name == "terminal" or name not in self:
+            raise UsageError(
+                f"_store[{name!r}] cannot be set: the columns and the episodes are fixed. "
+                "Write the changed data with ReplayWriter."
+            )
+        self[name][...] = values
+
+
+def settle_signature(corpus: Corpus, asked: Mapping[str, Any]) -> list[Any]:
+    """The core columns, then the extras. Asked shapes must match; asked dtypes are cast to."""
+    corpus.require(*CORE_COLUMNS)
+    wanted = [(n, asked.get(f"{n}_shape"), asked.get(f"{n}_dtype")) for n in CORE_COLUMNS]
+    in_files = [(name, None, None) for name in corpus.schema if name not in CORE_COLUMNS]
+    signature = []
+    for name, shape, dtype in (*wanted, *asked.get("extra_storage_types", in_files)):
+        corpus.require(name)
+        own_shape, own_dtype = corpus.schema[name]
+        path = corpus.checkpoints[0].files.expected(name)
+        if shape is not None and tuple(shape) != own_shape:
+            cause = f"its rows have shape {own_shape}, but the buffer was given {shape}"
+            raise DatasetError(path, cause, "Give the files' shape, or leave the shape out")
+        if dtype is not None and name != "terminal" and _would_garble(own_dtype, np.dtype(dtype)):
+            cause = f"it holds {own_dtype}, which the {np.dtype(dtype)} asked for cannot hold"
+            remedy = f"Set {name}_dtype to {own_dtype}, on the agent if there is one"
+            error = DtypeError(path, cause, remedy)
+            error.column = name
+            raise error
+        signature.append(_Element(name, own_shape, own_dtype.type if dtype is None else dtype))
+    return signature
+
+
+def _would_garble(stored: np.dtype[Any], asked: np.dtype[Any]) -> bool:
+    """An agent's default is uint8, which would wrap floats and wider integers round."""
+    narrow = asked.itemsize < 4 and not np.can_cast(stored, asked)
+    return asked.kind != "f" and (stored.kind == "f" or narrow)

@@ -1,0 +1,162 @@
+"""Builds the buffer that suits an agent: its stack, horizon, gamma and way of sampling."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any
+
+import gin
+import numpy as np
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.jax_replay import JaxReplay
+from offline_replay.adapters.dopamine.buffer.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import (
+    Offline,
+    WrappedFixedReplayBuffer,
+    bindings_of,
+    buffer_settings,
+    build_buffer,
+    require_settings,
+)
+from offline_replay.errors import UsageError, warn
+
+compat.repair()
+
+from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
+from dopamine.jax.agents.implicit_quantile.implicit_quantile_agent import JaxImplicitQuantileAgent
+from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer
+from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
+from dopamine.tf.agents.implicit_quantile.implicit_quantile_agent import ImplicitQuantileAgent
+from dopamine.tf.agents.rainbow.rainbow_agent import RainbowAgent
+from dopamine.tf.replay_memory.circular_replay_buffer import WrappedReplayBuffer
+from dopamine.tf.replay_memory.prioritized_replay_buffer import (
+    OutOfGraphPrioritizedReplayBuffer,
+    WrappedPrioritizedReplayBuffer,
+)
+
+_WRAPPERS = (WrappedFixedReplayBuffer, WrappedPrioritizedReplayBuffer, WrappedReplayBuffer)
+
+
+def buffer_for(agent: Any, offline: Offline | None, **settings: Any) -> Any:
+    """The bindings of every wrapper are obeyed, though none is built."""
+    settings |= agent_settings(agent)
+    if offline is not None and offline.observations is not None:
+        shape, dtype = offline.observations
+        rows = agent.stack_size + agent.update_horizon
+        settings = {"observation_dtype": dtype, "replay_capacity": rows, "batch_size": 2} | settings
+        return OutOfGraphPrioritizedReplayBuffer(observation_shape=shape, **settings)
+    buffers = (*_WRAPPERS, ReplayBuffer, OutOfGraphPrioritizedReplayBuffer)
+    sizes: set[Any] = {copy.deepcopy(bindings_of(b).get("batch_size")) for b in buffers}
+    if len(sizes := sizes - {None}) > 1:
+        raise UsageError(f"batch_size is bound to both {min(sizes)} and {max(sizes)}. Keep one.")
+    reference = next(iter(_bound_memories(agent)), None)
+    kind: Any = reference.configurable.wrapper if reference else FixedReplayBuffer
+    if kind is FixedReplayBuffer and is_prioritized(agent):
+        kind = PrioritizedFixedReplayBuffer
+    with gin.config_scope(reference.scopes if reference else gin.current_scope()):
+        bound = bindings_of(WrappedFixedReplayBuffer) | {"batch_size": next(iter(sizes), None)}
+        return build_buffer(kind, copy.deepcopy(buffer_settings(bound)) | settings, offline)
+
+
+def jax_replay_for(agent: Any, offline: Offline | None) -> JaxReplay:
+    """Also gives the agent the shape and the dtype of the data's observations."""
+    memory = buffer_for(agent, offline)
+    shape = memory._observation_shape
+    if not getattr(agent, "observations_follow_data", False):
+        require_same_observations(agent, shape)
+    agent.observation_shape, agent.observation_dtype = shape, memory._observation_dtype
+    agent.state = np.zeros((*shape, agent.stack_size), memory._observation_dtype)
+    if isinstance(memory, FixedReplayBuffer):
+        prepare(agent, memory, offline)
+    return JaxReplay(memory)
+
+
+def seed_for(offline: Offline | None) -> int | None:
+    """JaxDQNAgent's own binding, or else the run's seed."""
+    seed: int | None = copy.deepcopy(bindings_of(JaxDQNAgent).get("seed"))
+    return offline.seed if offline and seed is None else seed
+
+
+def _bound_memories(agent: Any = None) -> list[Any]:
+    """References that any wrapper's `wrapped_memory` is bound to, this agent's wrapper first."""
+    fixed, prioritized, plain = _WRAPPERS
+    order = _WRAPPERS if is_prioritized(agent) else (fixed, plain, prioritized)
+    references = (bindings_of(wrapper).get("wrapped_memory") for wrapper in order)
+    return [r for r in references if isinstance(r, gin.config.ConfigurableReference)]
+
+
+def binds_our_buffer() -> bool:
+    for reference in _bound_memories():
+        kind = reference.configurable.wrapper
+        if not inspect.isclass(kind):  # Only its result shows what a function builds.
+            kind = type(copy.deepcopy(reference))
+        if issubclass(kind, FixedReplayBuffer):
+            return True
+    return False
+
+
+def is_prioritized(agent: Any) -> bool:
+    scheme = getattr(agent, "_replay_scheme", "uniform")
+    if scheme not in ("uniform", "prioritized"):
+        raise UsageError(f"replay_scheme must be 'uniform' or 'prioritized', not {scheme!r}.")
+    return bool(scheme == "prioritized")
+
+
+def agent_settings(agent: Any) -> dict[str, Any]:
+    return {name: getattr(agent, name) for name in ("stack_size", "update_horizon", "gamma")}
+
+
+def prepare(agent: Any, memory: FixedReplayBuffer, offline: Offline | None) -> None:
+    """For an agent that trains on `memory` alone."""
+    require_suited(agent, memory)
+    # Agents skip training, silently, until add_count passes this. Fixed data never grows.
+    agent.min_replay_history = -1
+    if offline is not None and offline.check is not None:
+        offline.check(memory)
+
+
+def require_suited(agent: Any, memory: FixedReplayBuffer) -> None:
+    name = type(agent).__name__
+    require_settings(memory, agent_settings(agent), name)
+    if not memory.add_count:
+        raise UsageError(f"The buffer of {name} has no data. Bind FixedReplayBuffer.data_dir.")
+    shape = memory.dataset.columns["action"][0]
+    if tuple(getattr(agent, "action_shape", shape)) != shape:
+        raise UsageError(f"{name} has action_shape {agent.action_shape}, but the data has {shape}.")
+    has_priorities = isinstance(memory, PrioritizedFixedReplayBuffer)
+    if _never_sets_priorities(agent):
+        owner = RainbowAgent if isinstance(agent, DQNAgent) else JaxImplicitQuantileAgent
+        if bindings_of(owner).get("replay_scheme") == "prioritized":
+            raise UsageError(
+                f"{name} accepts replay_scheme 'prioritized' but never sets a priority. "
+                "Bind replay_scheme = 'uniform'."
+            )
+    elif is_prioritized(agent) and not has_priorities:
+        raise UsageError(
+            f"{name} has replay_scheme 'prioritized', but {type(memory).__name__} keeps no "
+            "priorities. Use PrioritizedFixedReplayBuffer, or bind replay_scheme = 'uniform'."
+        )
+    elif has_priorities and not is_prioritized(agent):
+        warn(f"{name} does not have replay_scheme 'prioritized', so it will set no priorities.")
+
+
+def _never_sets_priorities(agent: Any) -> bool:
+    if isinstance(agent, ImplicitQuantileAgent):
+        return bool(type(agent)._build_train_op is ImplicitQuantileAgent._build_train_op)
+    return bool(type(agent)._train_step is JaxImplicitQuantileAgent._train_step)
+
+
+def require_same_observations(agent: Any, shape: tuple[int, ...]) -> None:
+    if np.prod(shape) != np.prod(agent.observation_shape):
+        raise other_shape(agent, shape)
+
+
+def other_shape(agent: Any, shape: tuple[int, ...]) -> UsageError:
+    return UsageError(
+        f"{type(agent).__name__} has observation_shape {agent.observation_shape}, but the data "
+        f"has {shape}. Bind the agent's observation_shape, and a network to suit."
+    )

@@ -1,0 +1,1 @@
+"""Logged data for an agent that also plays, and logs of its play."""

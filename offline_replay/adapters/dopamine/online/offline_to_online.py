@@ -1,0 +1,148 @@
+"""The gin settings that give an online agent fixed data, and the buffers that follow from them."""
+
+# ruff: noqa: E402, SLF001
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import gin
+
+from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.prioritized_buffer import PrioritizedFixedReplayBuffer
+from offline_replay.adapters.dopamine.buffer.wrapped_buffer import bindings_of, build_buffer
+from offline_replay.adapters.dopamine.hooks import agent_buffer
+from offline_replay.adapters.dopamine.online.mixed_replay import (
+    MixedJaxReplay,
+    MixedTensorFlowMemory,
+    fixed_rows,
+)
+from offline_replay.errors import UsageError, require_number
+from offline_replay.formats.games import FULL_ACTION_NAMES, find_game, minimal_actions
+
+compat.repair()
+
+from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer
+from dopamine.tf.replay_memory.circular_replay_buffer import OutOfGraphReplayBuffer
+
+
+@gin.configurable(module="offline_replay")
+@dataclasses.dataclass(frozen=True)
+class OfflineToOnline:
+    """What an agent under Dopamine's own runner takes over from offline work.
+
+    Args:
+        fixed_share: The share of each batch that comes from `FixedReplayBuffer.data_dir`.
+        buffer: The class of that buffer, if it is a subclass.
+        init_checkpoint_dir: A run whose weights to start from.
+    """
+
+    fixed_share: float | None = None
+    buffer: Any = FixedReplayBuffer
+    init_checkpoint_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.fixed_share is not None:
+            require_number("OfflineToOnline.fixed_share", self.fixed_share, 0, 1)
+        elif self.buffer is not FixedReplayBuffer:
+            raise UsageError("OfflineToOnline.buffer needs OfflineToOnline.fixed_share too.")
+        if not (isinstance(self.buffer, type) and issubclass(self.buffer, FixedReplayBuffer)):
+            raise UsageError("OfflineToOnline.buffer needs a class, as in @MyBuffer, with no ().")
+        if not isinstance(self.init_checkpoint_dir, str | os.PathLike | None):
+            raise UsageError("OfflineToOnline.init_checkpoint_dir needs a path, in quotes.")
+
+
+def bound_settings() -> OfflineToOnline | None:
+    """None if nothing is bound, so that gin records nothing for runs that have no use for it."""
+    return OfflineToOnline() if bindings_of(OfflineToOnline) else None
+
+
+def wants_fixed_share() -> bool:
+    settings = bound_settings()
+    if settings is None or settings.fixed_share is None:
+        return False
+    if agent_buffer.binds_our_buffer():
+        raise UsageError(
+            "wrapped_memory gives the agent fixed data only, and OfflineToOnline.fixed_share "
+            "gives it a share. Remove one of the two bindings."
+        )
+    return True
+
+
+def refuse_offline() -> None:
+    if bound_settings() is not None:
+        raise UsageError(
+            "OfflineToOnline is for an agent that plays as it trains. Run `offline-replay online`, "
+            "or remove its bindings."
+        )
+
+
+def mix_jax(agent: Any, online: Any) -> MixedJaxReplay:
+    _require_kind(agent, online, ReplayBuffer)
+    settings = {} if "seed" in bindings_of(FixedReplayBuffer) else {"seed": agent._seed}
+    exponent = getattr(online._sampling_distribution, "_priority_exponent", 1.0)
+    fixed, share = _fixed_buffer(agent, online, settings, exponent)
+    return MixedJaxReplay(online, fixed, share, agent.state.shape)
+
+
+def mix_tensorflow(agent: Any, wrapper: Any) -> Any:
+    online: Any = getattr(wrapper, "memory", None)
+    _require_kind(agent, online, OutOfGraphReplayBuffer)
+    settings = {
+        "observation_dtype": online._observation_dtype,
+        "extra_storage_types": online._extra_storage_types,
+    }
+    wrapper.memory = MixedTensorFlowMemory(online, *_fixed_buffer(agent, online, settings, 1.0))
+    wrapper.create_sampling_ops(False)
+    return wrapper
+
+
+def _require_kind(agent: Any, online: Any, kind: type) -> None:
+    if not isinstance(online, kind) or isinstance(online, FixedReplayBuffer):
+        raise UsageError(
+            f"Fixed data is mixed into Dopamine's {kind.__name__}, and {type(agent).__name__} has "
+            f"a {type(online).__name__}. Remove OfflineToOnline.fixed_share."
+        )
+
+
+def _fixed_buffer(
+    agent: Any, online: Any, settings: dict[str, Any], exponent: float
+) -> tuple[FixedReplayBuffer, float]:
+    chosen = OfflineToOnline()
+    kind, share = chosen.buffer, float(chosen.fixed_share or 0)
+    if kind is FixedReplayBuffer and agent_buffer.is_prioritized(agent):
+        kind = PrioritizedFixedReplayBuffer
+    if issubclass(kind, PrioritizedFixedReplayBuffer) and exponent != 1:
+        settings = settings | {"priority_exponent": exponent}
+        if "priority_exponent" in bindings_of(PrioritizedFixedReplayBuffer):
+            del settings["priority_exponent"]
+    rows = max(1, fixed_rows(share, online._batch_size))
+    settings = settings | agent_buffer.agent_settings(agent) | {"batch_size": rows}
+    fixed = build_buffer(kind, settings, None)
+    agent_buffer.require_suited(agent, fixed)
+    agent_buffer.require_same_observations(agent, fixed._observation_shape)
+    if hasattr(agent, "num_actions"):
+        _require_same_actions(agent, fixed)
+    return fixed, share
+
+
+def _require_same_actions(agent: Any, fixed: FixedReplayBuffer) -> None:
+    """The agent's own actions and the data's share each batch, so they must mean the same."""
+    dataset, in_full_set = (
+        fixed.dataset,
+        fixed.transitions_of(fixed.dataset).options.full_action_set,
+    )
+    for checkpoint in dataset.checkpoints:
+        count = checkpoint.metadata.num_actions
+        if in_full_set or checkpoint.full_action_set:
+            count = len(FULL_ACTION_NAMES)
+        elif count is None and find_game(checkpoint.game or ""):
+            count = len(minimal_actions(checkpoint.game))
+        needed = count or int(checkpoint.columns["action"].max()) + 1
+        if needed > agent.num_actions or (count and count != agent.num_actions):
+            raise UsageError(
+                f"{checkpoint.files} has {needed} actions, and {type(agent).__name__} has "
+                f"{agent.num_actions}. Use data from the game that the agent plays."
+            )

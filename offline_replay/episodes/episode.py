@@ -1,0 +1,184 @@
+"""Episodes as users see them."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from offline_replay.episodes.corpus import Corpus
+from offline_replay.episodes.episode_table import EpisodeTable
+from offline_replay.episodes.scores import game_scores
+from offline_replay.errors import RowError
+from offline_replay.formats.episode_record import EpisodeRecord
+from offline_replay.system.arrays import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredColumns(Mapping[str, Any]):
+    """Some consecutive steps of one file. Nothing is read until a column is asked for."""
+
+    corpus: Corpus
+    file: int
+    start: int
+    length: int
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.corpus.schema)
+
+    def __len__(self) -> int:
+        return len(self.corpus.schema)
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "observation":
+            return _StoredFrames(self)
+        self.corpus.require(name)
+        checkpoint = self.corpus.checkpoints[self.file]
+        slots = checkpoint.ring.slot(np.arange(self.start, self.start + self.length))
+        return checkpoint.columns[name][slots].astype(self.corpus.schema[name][1])
+
+    def indices(self) -> Array:
+        return self.corpus.indices(self.file, self.start, self.length)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredFrames:
+    steps: _StoredColumns
+
+    def __len__(self) -> int:
+        return self.steps.length
+
+    def __getitem__(self, span: slice) -> Array:
+        return self.steps.corpus.frames_of([self.steps.file]).read(self.steps.indices()[span])
+
+
+class Episode(EpisodeRecord):
+    """The steps of one episode that the files hold. Arrays are read on each access.
+
+    Attributes:
+        game, run, suffix: Where it comes from.
+        has_start, has_end, complete: Whether its real start is in the data, its end, and both.
+        terminated: Whether it ends in a terminal, and not in a time-out or a cut.
+
+    Example:
+        episode = open_dataset("data/Breakout/1").episodes[0]
+        episode.observations, episode.actions, episode.rewards, len(episode)
+    """
+
+    def __init__(self, corpus: Corpus, table: EpisodeTable, number: int) -> None:
+        place = (int(column[number]) for column in (table.file, table.start, table.length))
+        marks = (bool(mark[number]) for mark in (table.terminated, table.has_start, table.has_end))
+        self._corpus, self._steps = corpus, _StoredColumns(corpus, *place)
+        super().__init__(self._steps, *marks)
+        self._reward_sum, self._entry = float(table.reward_sum[number]), (table, number)
+        self.checkpoint = corpus.checkpoints[self._steps.file]
+        self.game, self.run = self.checkpoint.game, self.checkpoint.run
+        self.suffix = self.checkpoint.suffix
+
+    def __len__(self) -> int:
+        return self._steps.length
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Episode) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.checkpoint.folder, self.suffix, self._steps.start, len(self)
+
+    def __repr__(self) -> str:
+        facts = [self.game, self.run and f"run {self.run}", f"suffix {self.suffix}"]
+        facts.append(f"{len(self):,} steps")
+        if "reward" in self._corpus.schema:
+            facts.append(f"{'return' if self.complete else 'partial reward'} {self._reward_sum:g}")
+        facts.append(None if self.has_start else "start cut")
+        facts.append(
+            "terminated" if self.terminated else "timed out" if self.has_end else "end cut"
+        )
+        return f"<Episode {', '.join(filter(None, facts))}>"
+
+    @property
+    def indices(self) -> Array:
+        """Each step's index in the dataset."""
+        return self._steps.indices()
+
+    @property
+    def total_reward(self) -> float:
+        """The sum of `rewards`. It is the episode's return only if the episode is `complete`."""
+        self._corpus.require("reward")
+        return self._reward_sum
+
+    @property
+    def score(self) -> float:
+        """The game score, or NaN, as in `Episodes.scores`."""
+        table, number = self._entry
+        return float(game_scores(self.checkpoint, table[np.array([number])])[0])
+
+    def earlier(self) -> Episodes:
+        """The episodes before this one in its checkpoint, whether they are selected or not."""
+        table = self.checkpoint.episodes
+        table = table[: int(table.start.searchsorted(self._steps.start))]
+        files = np.full(len(table), self._steps.file)
+        return Episodes(self._corpus, dataclasses.replace(table, file=files))
+
+
+class Episodes(Sequence[Episode]):
+    """A dataset's episodes, in file and time order."""
+
+    def __init__(self, corpus: Corpus, table: EpisodeTable) -> None:
+        self._corpus, self._table = corpus, table
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (Episode(self._corpus, self._table, number) for number in range(len(self)))
+
+    @overload
+    def __getitem__(self, key: int) -> Episode: ...
+    @overload
+    def __getitem__(self, key: slice) -> Episodes: ...
+    def __getitem__(self, key: Any) -> Episode | Episodes:
+        if isinstance(key, slice):
+            return Episodes(self._corpus, self._table[key])
+        if not hasattr(key, "__index__"):
+            raise RowError(f"Episodes are numbered from 0, so there is no episode {key!r:.80}.")
+        if not -len(self) <= operator.index(key) < len(self):
+            raise RowError(f"There is no episode {key}: the dataset has {len(self):,}.")
+        return Episode(self._corpus, self._table, key)
+
+    def __repr__(self) -> str:
+        return f"<Episodes: {len(self):,}, of which {self.complete.sum():,} complete>"
+
+    @property
+    def lengths(self) -> Array:
+        """Each episode's number of steps."""
+        return self._table.length.astype(np.int64)
+
+    @property
+    def complete(self) -> Array:
+        """Whether each episode has both its start and its end in the data."""
+        return self._table.complete
+
+    @property
+    def returns(self) -> Array:
+        """Each episode's sum of rewards. It is NaN for a cut episode, whose return nobody knows."""
+        self._corpus.require("reward")
+        return np.where(self.complete, self._table.reward_sum, np.nan)
+
+    @property
+    def scores(self) -> Array:
+        """Each episode's game score, and NaN where that is not known.
+
+        It is the return of a complete episode whose rewards are neither clipped nor relabelled.
+        Of others, it is known where `offline-replay resimulate` followed them.
+        """
+        scores, order = np.empty(len(self)), np.argsort(self._table.file, kind="stable")
+        files, firsts = np.unique(self._table.file[order], return_index=True)
+        for file, own in zip(files, np.split(order, firsts[1:]), strict=False):
+            scores[own] = game_scores(self._corpus.checkpoints[file], self._table[own])
+        return scores

@@ -1,0 +1,122 @@
+"""Tells one checkpoint's content from another's, however and wherever its files are kept.
+
+Saved runs and standalone files hold these digests, so they must never change. What a digest
+left out is added as a further part, after a dash.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from offline_replay.episodes.narrowing import narrowed
+from offline_replay.errors import DatasetError
+from offline_replay.formats.layouts.registry import open_rows
+from offline_replay.formats.location import Location
+from offline_replay.formats.npy import NpyReader
+from offline_replay.formats.rows import Header
+from offline_replay.system.arrays import Array
+from offline_replay.system.atomic import write_text
+from offline_replay.system.resources import cache_folder
+
+# Of larger frames the first part covers only a sample, and a second part is the CRC-32 of all.
+_WHOLE_BYTES = 256 << 20
+_SAMPLE_BYTES = 4 << 20
+_SLOW_BYTES = 64 << 20  # a checksum that takes more reading than this is kept in the cache
+
+
+def first_part(digest: str) -> str:
+    return digest.partition("-")[0]
+
+
+def agree(one: str, other: str) -> bool:
+    """Whether two digests are the same in the parts that both have."""
+    return all(a == b for a, b in zip(one.split("-"), other.split("-"), strict=False))
+
+
+def is_large(frames: Header) -> bool:
+    return frames.nbytes > _WHOLE_BYTES
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Identity:
+    """Worked out when it is first asked for, by `str`."""
+
+    schema: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+    columns: Mapping[str, Array]  # narrowed or not
+    filled: int  # the rows that count
+    frames: Location | Array | None
+
+    def __str__(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        checksum, rest = None, ""
+        if self.frames is not None:
+            checksum, of_all = _checksums(self.frames)
+            rest = "" if of_all is None else f"-{of_all:08x}"
+        digest = hashlib.sha256(f"{checksum}".encode())
+        for name, (shape, dtype) in sorted(self.schema.items()):
+            digest.update(ascii((name, shape, dtype.str)).encode())
+            if name in self.columns:
+                written = narrowed(self.columns[name][: self.filled])
+                digest.update(ascii((len(written), written.dtype.str)).encode())
+                digest.update(_as_bytes(written))
+        return digest.hexdigest()[:32] + rest
+
+
+def _checksums(frames: Location | Array) -> tuple[int, int | None]:
+    """That of the first part and, for large frames, that of the second."""
+    if isinstance(frames, Location):
+        with open_rows(frames) as reader:
+            header = reader.header
+            sample = reader.read_rows(_sample_rows(header)) if is_large(header) else None
+        of_all = _checksum_of_file(frames)
+    else:
+        header, of_all = Header(frames.shape, frames.dtype), zlib_ng.crc32(_as_bytes(frames))
+        sample = frames[: _sample_rows(header)] if is_large(header) else None
+    return (of_all, None) if sample is None else (zlib_ng.crc32(_as_bytes(sample)), of_all)
+
+
+def _sample_rows(header: Header) -> int:
+    return max(1, _SAMPLE_BYTES // header.row_bytes)
+
+
+def _checksum_of_file(source: Location) -> int:
+    """A gzip's trailer gives it for free. Any other file is read through, a long one only once."""
+    with open_rows(source) as reader:
+        is_slow, checksum = reader.header.nbytes > _SLOW_BYTES, 0
+        if isinstance(reader, NpyReader) and (source.is_local or is_slow):
+            with contextlib.suppress(DatasetError):  # a server may not serve a file's end
+                if (recorded := reader.recorded_checksum()) is not None:
+                    return recorded
+        note = _note_of(source) if is_slow else None
+        with contextlib.suppress(OSError, ValueError):
+            if note:
+                return int(note.read_text(), 16)
+        for chunk in reader.chunks(f"Identifying {source.name}"):
+            checksum = zlib_ng.crc32(_as_bytes(chunk), checksum)
+    with contextlib.suppress(OSError):
+        if note:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_text(note, f"{checksum:08x}")
+    return checksum
+
+
+def _note_of(source: Location) -> Path:
+    version = hashlib.sha256(os.fsencode(f"{source.identity()} {source.stamp()}")).hexdigest()
+    return cache_folder() / "checksums" / f"{version[:32]}-v1"
+
+
+def _as_bytes(rows: Array) -> memoryview:
+    return np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data

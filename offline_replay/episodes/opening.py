@@ -1,0 +1,162 @@
+"""Opens many checkpoints: progress, skipping bad ones, and warnings about the whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from offline_replay.episodes.checkpoint import Checkpoint, Schema, open_checkpoint
+from offline_replay.episodes.ring import Ring
+from offline_replay.errors import DatasetError, warn
+from offline_replay.formats.file_choice import format_suffixes
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import open_rows, read_array
+from offline_replay.formats.location import Location
+from offline_replay.formats.reward_rows import PUBLISHED
+from offline_replay.storage.cache import pack_all
+from offline_replay.storage.frames import check_storage
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.system.arrays import Array
+from offline_replay.system.progress import progress_bar
+from offline_replay.system.resources import require_memory
+
+_SAMPLE = 20  # checkpoints from which the memory that the rest need is estimated
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """The little of a checkpoint that comparing it with the others needs."""
+
+    files: CheckpointFiles
+    ring: Ring
+    schema: Schema
+    is_ours: bool
+    assumptions: tuple[str, ...]
+    reward_rows: str | None
+
+    @classmethod
+    def of(cls, whole: Checkpoint) -> Outline:
+        rows = whole.metadata.reward_rows
+        return cls(whole.files, whole.ring, whole.schema, whole.is_ours, whole.assumptions, rows)
+
+
+def open_checkpoints(
+    found: Sequence[CheckpointFiles], storage: str, skip_bad: bool
+) -> list[Checkpoint]:
+    check_storage(storage)
+    checkpoints = []
+    with progress_bar("Opening checkpoints", len(found), "file") as bar:
+        for number, files in enumerate(found, 1):
+            try:
+                if skip_bad and files.lacks_frames_of_its_own():
+                    raise files.missing("observation")
+                checkpoint = open_checkpoint(files, storage)
+                if skip_bad and checkpoint.standalone is not None:
+                    checkpoint.standalone.check()
+                checkpoints.append(checkpoint)
+            except DatasetError as error:
+                if not skip_bad:
+                    raise
+                warn_of_skipping(files, error)
+            if number % _SAMPLE == 0:
+                _require_room(checkpoints[-_SAMPLE:], found[number:])
+            bar.update()
+    if skip_bad:
+        checkpoints = _with_sound_frames(checkpoints, storage)
+    if not checkpoints:
+        raise every_checkpoint_is_bad(found)
+    warn_about(map(Outline.of, checkpoints))
+    return checkpoints
+
+
+def every_checkpoint_is_bad(found: Sequence[CheckpointFiles]) -> DatasetError:
+    remedy = "Run `offline-replay verify` on it, and copy the files that it names again"
+    return DatasetError(found[0].folder, "every checkpoint is bad", remedy)
+
+
+def warn_about(outlines: Iterable[Outline | None]) -> None:
+    """Warns once of all that had to be assumed, of mixed rewards, and of each folder's overlaps."""
+    sound = [outline for outline in outlines if outline]
+    if notes := dict.fromkeys(note for outline in sound for note in outline.assumptions):
+        folder = next(outline.files.folder for outline in sound if outline.assumptions)
+        warn(f"{folder}: {'; '.join(notes)}.")
+    kinds = {outline.reward_rows == PUBLISHED: outline.files for outline in reversed(sound)}
+    if len(kinds) > 1:
+        warn(
+            f"The rewards of {kinds[True]} are a row early, as --rewards=published leaves them, "
+            f"and those of {kinds[False]} are not. Keep the two kinds apart."
+        )
+    for message in _overlaps(sound):
+        warn(message)
+
+
+def warn_of_skipping(files: CheckpointFiles, error: DatasetError) -> None:
+    warn(f"Skipping suffix {files.suffix} of {files.folder}. {error.path}: {error.cause}.")
+
+
+def _require_room(opened: Sequence[Checkpoint], pending: Sequence[CheckpointFiles]) -> None:
+    """One checkpoint's small columns always fit, but those of all 15,000 may not."""
+    loaded = [c for one in opened if one.standalone is None for c in one.columns.values()]
+    loaded += [one.columns["reward"] for one in opened if one.unmended]
+    if pending and (size := sum(column.nbytes for column in loaded)):
+        remedy = "Open fewer checkpoints at a time, with games, runs or suffixes"
+        require_memory(size * len(pending) // len(opened), pending[0].folder, remedy)
+
+
+def _overlaps(outlines: Sequence[Outline]) -> Iterator[str]:
+    for folder, group in itertools.groupby(outlines, lambda outline: outline.files.folder):
+        pairs = itertools.pairwise(group)
+        shared = {(a.files.suffix, b.files.suffix): _shared_rows(a, b) for a, b in pairs}
+        if suffixes := {suffix for pair, rows in shared.items() if rows for suffix in pair}:
+            yield (
+                f"{folder}: suffixes {format_suffixes(suffixes)} overlap, as one agent's ordinary "
+                f"checkpoints do, so {sum(shared.values()):,} rows count more than once. "
+                f"To avoid that, use only the last: suffixes={max(suffixes)}."
+            )
+
+
+def _shared_rows(earlier: Outline, later: Outline) -> int:
+    a, b = earlier.ring, later.ring
+    if later.is_ours or later.assumptions or not b.is_circular:
+        return 0
+    if a.rows != b.rows or b.add_count < a.add_count:
+        return 0
+    shared = a.add_count - (b.add_count - b.filled)
+    if shared <= 0:
+        return 0
+    # Separate buffers that were each saved once have such counts too, but other actions.
+    slots = b.slot(np.arange(min(shared, 10_000)))
+    return shared if np.array_equal(_actions(earlier)[slots], _actions(later)[slots]) else 0
+
+
+def _actions(outline: Outline) -> Array:
+    location = outline.files.columns["action"]
+    is_mapped = outline.files.layout.is_standalone
+    return StandaloneFile(location)["action"] if is_mapped else read_array(location)
+
+
+def _with_sound_frames(checkpoints: list[Checkpoint], storage: str) -> list[Checkpoint]:
+    """Reads all frames now: leaving a checkpoint out later would renumber the rows."""
+    sources = [c.frames.source for c in checkpoints if c.frames and c.standalone is None]
+    results = pack_all(sources, keep_going=True) if storage == "packed" else map(_fault, sources)
+    errors = {s: e for s, e in zip(sources, results, strict=True) if isinstance(e, DatasetError)}
+    sound = []
+    for checkpoint in checkpoints:
+        if checkpoint.frames and checkpoint.frames.source in errors:
+            warn_of_skipping(checkpoint.files, errors[checkpoint.frames.source])
+        else:
+            sound.append(checkpoint)
+    return sound
+
+
+def _fault(source: Location) -> DatasetError | None:
+    try:
+        with open_rows(source) as reader:
+            for _ in reader.chunks(f"Checking {source.name}"):
+                pass
+    except DatasetError as error:
+        return error
+    return None

@@ -1,0 +1,38 @@
+"""A checkpoint's table of episodes, as a standalone file holds it."""
+
+import numpy as np
+
+from offline_replay.episodes.episode_table import EpisodeTable
+from offline_replay.storage.standalone_file import StandaloneFile
+
+_FIELDS = {
+    **dict.fromkeys(("start", "length", "wall"), np.dtype("<i8")),
+    "reward_sum": np.dtype("<f8"),
+    **dict.fromkeys(("has_start", "has_end", "terminated"), np.dtype(bool)),
+}
+_EPISODE_BYTES = sum(dtype.itemsize for dtype in _FIELDS.values())
+
+
+def episodes_as_bytes(table: EpisodeTable) -> bytes:
+    return b"".join(getattr(table, name).astype(dtype).tobytes() for name, dtype in _FIELDS.items())
+
+
+def mapped_episodes(whole: StandaloneFile, filled: int) -> EpisodeTable:
+    """Compiled code trusts the table, so every episode must lie within the `filled` rows."""
+    content = whole.part("episodes")
+    count, rest = divmod(len(content), _EPISODE_BYTES)
+    arrays, offset = {}, 0
+    for name, dtype in _FIELDS.items():
+        arrays[name] = content[offset : offset + count * dtype.itemsize].view(dtype)
+        offset += count * dtype.itemsize
+    table = EpisodeTable(file=np.broadcast_to(np.int64(0), count), **arrays)
+    stops = table.start + table.length
+    if (
+        rest
+        or content[: 24 * count].view("<u8").max(initial=0) > filled  # the first three arrays
+        or content[32 * count :].max(initial=0) > 1  # the flags
+        or ((table.length == 0) | (stops > table.wall + 1) | (table.wall >= filled)).any()
+        or (stops[:-1] > table.start[1:]).any()
+    ):
+        raise whole.damaged("its table of episodes is impossible")
+    return table

@@ -1,0 +1,1 @@
+"""Packing data ahead of its use, and pruning the cache."""

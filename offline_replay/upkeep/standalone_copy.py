@@ -1,0 +1,114 @@
+"""Copies checkpoints into a folder of standalone files, and goes on with an unfinished copy."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from offline_replay.episodes.checkpoint import mapped_checkpoint
+from offline_replay.episodes.opening import Outline
+from offline_replay.episodes.standalone import (
+    WriteError,
+    is_copy_of,
+    pack_standalone,
+    require_in_view,
+    standalone_path,
+)
+from offline_replay.errors import DatasetError, NewerFormatError, UsageError, warn
+from offline_replay.formats.discovery import naturally
+from offline_replay.formats.layouts.layout import CheckpointFiles
+from offline_replay.formats.layouts.registry import group_files
+from offline_replay.formats.location import Location
+from offline_replay.formats.standalone_header import read_description
+from offline_replay.formats.writing.publishing import local_folder, require_outside
+from offline_replay.storage.standalone_file import StandaloneFile
+from offline_replay.system.all_cores import OnProgress
+from offline_replay.upkeep.prepacking import Packed
+
+_ANOTHER = "Choose another --out_dir"
+
+
+def checked_destination(
+    out_dir: str, paths: Iterable[str], found: Sequence[CheckpointFiles]
+) -> Path:
+    """Refuses, before any work, a copy that would lie among its source or hide other data."""
+    if not out_dir:
+        raise UsageError("--out_dir is empty. Name a folder.")
+    root = local_folder(out_dir)
+    sources = {files.folder for files in found} | set(map(Location.parse, paths))
+    origins: dict[Path, Location] = {}
+    for files in found:
+        folder = run_folder(root, files)
+        if (other := origins.setdefault(folder, files.folder)) != files.folder:
+            raise UsageError(
+                f"{other} and {files.folder} would both be copied to {folder}. "
+                "Pack each into an --out_dir of its own."
+            )
+    require_outside(root, sources)
+    for folder in origins:
+        require_outside(folder, sources, _ANOTHER, nor_above=True)
+        _require_no_logs(folder)
+        require_in_view(folder, root, origins.keys())
+    if [*origins] != sorted(origins, key=lambda folder: [*map(naturally, folder.parts)]):
+        warn(
+            f"{root} will open in another order than its source, so with other indices. To keep "
+            f"them, as a resumed run must, name its folders in this order: "
+            f"{' '.join(map(str, origins))}"
+        )
+    return root
+
+
+def run_folder(root: Path, files: CheckpointFiles) -> Path:
+    """GAME/RUN, or whichever of the two is known. No name in the data leads out of `root`."""
+    names = filter(None, (files.game, files.run))
+    return root.joinpath(*(re.sub(r"^\.|[/\\\0]", "_", name) for name in names))
+
+
+def copy_checkpoint(root: Path, files: CheckpointFiles, on_progress: OnProgress) -> Packed:
+    if files.lacks_frames_of_its_own():
+        raise files.missing("observation")
+    folder = run_folder(root, files)
+    path = standalone_path(folder, files.suffix)
+    is_new = not (os.path.lexists(path) and _is_finished(path, files))
+    if is_new:
+        pack_standalone(files, folder, on_progress)
+    copy = StandaloneFile(Location.parse(path))
+    checkpoint = mapped_checkpoint(files, copy, "packed")
+    outline = Outline.of(checkpoint)
+    if checkpoint.frames is None:
+        notes = (*outline.assumptions, "the frames are absent, so the copy has none")
+        outline = dataclasses.replace(outline, assumptions=notes)
+    frame_bytes = checkpoint.frames.header.nbytes if checkpoint.frames else 0
+    return Packed(outline, frame_bytes, files.stored_bytes(), len(copy.content), is_new)
+
+
+def _is_finished(path: Path, files: CheckpointFiles) -> bool:
+    """A damaged copy of these files is made again. Other data is never overwritten."""
+    remedy = f"{_ANOTHER}, or delete it"
+    try:
+        read_description(Location.parse(path))
+    except NewerFormatError:
+        raise
+    except DatasetError as error:
+        raise WriteError(path, f"{error.cause}, so it may hold other data", remedy) from None
+    if not is_copy_of(path, files):
+        raise WriteError(path, f"it holds other data than {files}", remedy)
+    try:
+        StandaloneFile(Location.parse(path)).check()
+    except NewerFormatError:
+        raise
+    except DatasetError as error:
+        warn(f"{path}: {error.cause}. Packing it again.")
+        return False
+    return True
+
+
+def _require_no_logs(folder: Path) -> None:
+    """Readers take only one layout from a folder."""
+    if folder.is_dir():
+        location = Location.parse(folder)
+        names = location.list()
+        logs = group_files(location, names)
+        if "replay_logs" in names or (logs and not logs[0].layout.is_standalone):
+            raise DatasetError(folder, "it holds replay logs already", _ANOTHER)
