@@ -3,22 +3,11 @@
 Importing any of it registers the gin names of all.
 """
 
-from offline_replay.agents import augmentation, gin_names, losses, objectives, resnet
+# ruff: noqa: F401
+from offline_replay.agents import augmentation, ensemble, gin_names, losses, objectives, resnet
 
 # isort: split
 # These import the names above, as a user would.
 from offline_replay.agents import bcq, hl_gauss, iql, scaled_ql
 
 gin_names.install()
-
-__all__ = [
-    "augmentation",
-    "bcq",
-    "gin_names",
-    "hl_gauss",
-    "iql",
-    "losses",
-    "objectives",
-    "resnet",
-    "scaled_ql",
-]

@@ -11,7 +11,7 @@ import optax
 from flax import linen as nn
 
 from offline_replay.agents.batch import Batch
-from offline_replay.agents.defaults import create_optimizer, run_defaults
+from offline_replay.agents.defaults import run_defaults
 from offline_replay.agents.networks import OfflineNetwork
 from offline_replay.errors import UsageError
 
@@ -92,7 +92,7 @@ class Objective(abc.ABC):
         """Any Optax transformation. The default follows the run's optimizer and learning_rate."""
         run, (rate, epsilon, _) = run_defaults(), self.published_settings
         run.used.add("optimizer")
-        return run.optimizer() if run.optimizer else create_optimizer("adam", rate, eps=epsilon)
+        return run.optimizer() if run.optimizer else optax.adam(rate, eps=epsilon)
 
     def source(self, dataset: Any) -> Any:
         """Any BatchSource of `dataset`. If you define this, `loss` gets its batches as they are.

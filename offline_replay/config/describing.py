@@ -13,7 +13,7 @@ import gin
 from flax import linen as nn
 
 from offline_replay.agents.networks import NETWORK_DEFAULTS
-from offline_replay.agents.objective import Objective
+from offline_replay.agents.objective import Objective, Published
 from offline_replay.config import saved_config
 from offline_replay.errors import warn
 from offline_replay.formats.web import without_credentials
@@ -23,23 +23,13 @@ from offline_replay.runs.settings import (
     GIN_NAMES,
     GROUP_DEFAULTS,
     GROUPS,
+    OF_PLAY,
     RUNNER,
     Settings,
 )
 from offline_replay.training.run import ForLoading
 
-OF_ENVIRONMENT = (
-    *("create_environment_fn", "sticky_actions", "frame_skip", "screen_size"),
-    "terminal_on_life_loss",
-)
-FOR_ACTING = (
-    "objective",
-    "network",
-    "preprocess_fn",
-    "stack_size",
-    "epsilon_eval",
-    *OF_ENVIRONMENT,
-)
+FOR_ACTING = ("objective", "network", "preprocess_fn", "stack_size", "epsilon_eval", *OF_PLAY)
 # Nothing binds this macro, so a config.gin that has it is refused until its value is supplied.
 _UNNAMED = "%GIVEN_IN_PYTHON"
 _OF_OPTIMIZER = ("optimizer", "learning_rate", "optimizer_settings")
@@ -54,9 +44,8 @@ def as_gin(value: Any) -> str | None:
             return None
         texts = map(_Text, items)
         return repr(dict(zip(value, texts, strict=True)) if is_dict else type(value)(texts))
-    if type(value) in (str, int, bool, type(None)) or (
-        type(value) is float and math.isfinite(value)
-    ):
+    is_finite_float = type(value) is float and math.isfinite(value)
+    if is_finite_float or type(value) in (str, int, bool, type(None)):
         return repr(value)
     known = gin.config._REGISTRY.items()
     return next((f"@{name}" for name, entry in known if entry.wrapper is value), None)
@@ -170,14 +159,10 @@ def _in_use(settings: Settings, used: Collection[str]) -> dict[str, tuple[str, A
         name = next((n for n in names if n.startswith("Runner.")), None) if is_default else None
         if value is not None and (not is_default or name or len(names) == 1):
             found[name or names[0]] = setting, value
-    found.setdefault("create_optimizer.learning_rate", ("learning_rate", 6.25e-5))
-    groups: dict[str, Mapping[str, Any]] = {
-        "network": {name: value for name, value in NETWORK_DEFAULTS.items() if name in used},
-        "optimizer_settings": GROUP_DEFAULTS["optimizer_settings"],
-        "priorities": GROUP_DEFAULTS["priorities"]
-        if settings.replay_scheme == "prioritized"
-        else {},
-    }
+    found.setdefault("create_optimizer.learning_rate", ("learning_rate", Published().learning_rate))
+    groups = GROUP_DEFAULTS | {"network": {n: v for n, v in NETWORK_DEFAULTS.items() if n in used}}
+    if settings.replay_scheme != "prioritized":
+        del groups["priorities"]
     for group, defaults in groups.items():
         for name, default in defaults.items():
             found[f"{GROUPS[group]}.{name}"] = group, getattr(settings, group).get(name, default)

@@ -7,9 +7,9 @@ import io
 import os
 import re
 import sys
-import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TextIO
 
 import gin
@@ -25,6 +25,8 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.*?)\1\s*(#.*)?""")
 # Dopamine's repository has moved these, and its release keeps them in gym_lib.
 _MOVED_NETWORK = re.compile(r"@legacy_networks\.(?=(Cartpole|Acrobot|LunarLander|MountainCar)\w+)")
+
+_GIN_ERRORS = (ValueError, SyntaxError, ImportError, OSError, KeyError, TypeError, TokenError)
 
 _being_read: list[Path] = []
 _opened: list[Path] = []  # by the last load_gin, includes among them
@@ -102,15 +104,7 @@ def _readable() -> Iterator[None]:
         yield
     except OfflineReplayError:
         raise
-    except (
-        ValueError,
-        SyntaxError,
-        ImportError,
-        OSError,
-        KeyError,
-        TypeError,
-        tokenize.TokenError,
-    ) as error:
+    except _GIN_ERRORS as error:
         problem = " ".join(str(error).split()).rstrip(".")
         if isinstance(error, SyntaxError):
             cause = error.msg.splitlines()[-1].strip().rstrip(".")

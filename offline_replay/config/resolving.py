@@ -9,7 +9,7 @@ from typing import Any
 import gin
 
 import offline_replay.adapters.dopamine.buffer.gin_selections  # for their gin names
-import offline_replay.agents.ensemble  # noqa: F401
+import offline_replay.agents  # noqa: F401
 from offline_replay.config.stand_ins import SELECTORS
 from offline_replay.runs.settings import (
     DEFAULTS,
@@ -31,10 +31,7 @@ _OBEYED = {
 # Anywhere else, None leaves a setting unset.
 _MEANT_AS_NONE = (f"{RUNNER}.keep_checkpoints", "Runner.max_steps_per_episode")
 # The runner's own binding of these overrides the others. Of any other, all must agree.
-_OVERRIDDEN = (
-    *SCHEDULE,
-    *("replay_dir", "suffixes", "game", "create_environment_fn"),
-)
+_OVERRIDDEN = (*SCHEDULE, "replay_dir", "suffixes", "game", "create_environment_fn")
 _SHELLS = ("dopamine.", "tensorflow.", "offline_replay.stock.", "offline_replay.adapters.")
 
 
@@ -47,10 +44,8 @@ def bindings_of(owner: str) -> dict[str, Any]:
 
 
 def bound(owner: str, parameter: str) -> Any:
-    """The value that gin has for a parameter, or None."""
-    return copy.deepcopy(
-        bindings_of(owner).get(parameter)
-    )  # This is how gin evaluates a reference.
+    """The value that gin has for a parameter, or None. A copy is how gin evaluates a reference."""
+    return copy.deepcopy(bindings_of(owner).get(parameter))
 
 
 def resolve(settings: Collection[str] = (*GIN_NAMES, *GROUPS)) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from offline_replay.config import stand_ins
 from offline_replay.config.gin_files import plain_errors
 from offline_replay.config.own_config import OwnConfig
 from offline_replay.doors.parsing import as_lightly_as_possible
-from offline_replay.errors import DatasetError, UsageError
+from offline_replay.errors import UsageError
 from offline_replay.evaluation.policy import Actor, Policy
 from offline_replay.evaluation.trained_run import TrainedRun
 from offline_replay.play.playing import require_play_settings
@@ -81,16 +81,9 @@ def _actor(checkpoint: checkpoints.TrainingCheckpoint, settings: Settings) -> Ac
     from offline_replay.training.building import build_model
 
     setup, folder = checkpoint.setup, checkpoint.folder
-    if (name := type(settings.objective).__name__) != setup.agent:
-        raise DatasetError(
-            folder,
-            f"it was trained as {setup.agent}, but its gin configuration builds {name}",
-            "Pass the objective to train, or choose it in gin, so that the run records it",
-        )
+    checkpoint.require_agent(type(settings.objective).__name__)
     model = build_model(settings, setup.num_actions, setup.game_ids)
     snapshot = Snapshot(model, online_weights(checkpoints.read_arrays(folder, "online/")))
-    shape, dtype = (
-        (*setup.observation_shape, settings.stack_size),
-        np.dtype(setup.observation_dtype),
-    )
-    return Actor(shape, dtype, settings.epsilon_eval, snapshot, setup.game_ids)
+    shape, dtype = setup.observation_shape, np.dtype(setup.observation_dtype)
+    state_shape = (*shape, settings.stack_size)
+    return Actor(state_shape, dtype, settings.epsilon_eval, snapshot, setup.game_ids)

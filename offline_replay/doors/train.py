@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec
 
@@ -13,13 +14,13 @@ import numpy as np
 
 from offline_replay.config.baselines import AGENT_NAMES
 from offline_replay.config.batch_rl import existing_file
-from offline_replay.config.gin_files import plain_errors, require_gin_files
+from offline_replay.config.gin_files import gin_lines, plain_errors, require_gin_files
 from offline_replay.errors import UsageError, warn
 from offline_replay.play.atari import AtariGame
 from offline_replay.runs import checkpoints, keywords
 from offline_replay.runs.results import Results
 from offline_replay.runs.setting_checks import check_base_dir, check_settings
-from offline_replay.runs.settings import Settings
+from offline_replay.runs.settings import GROUPS, Settings
 
 _Parameters = ParamSpec("_Parameters")
 _GinFiles = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -100,9 +101,8 @@ def train(
         parse = functools.partial(configure, files, bindings, agent_name, given | for_shell)
         resolved, objects = as_lightly_as_possible(parse)
         if resolved is not None:
-            if any("create_optimizer." in binding for binding in bindings):  # not just a config's
-                given.setdefault("optimizer_settings", {})
-            return _train_learner(base_dir, resolved(), given, objects, from_gin=True)
+            asked = _groups_bound_in(gin_lines(files, bindings)) | given
+            return _train_learner(base_dir, resolved(), asked, objects, from_gin=True)
 
         from offline_replay.stock.runner import FixedReplayRunner
 
@@ -138,6 +138,13 @@ def _train_learner(
         return run.go(EventLog(plan.folder).write)
     finally:
         lock.release()
+
+
+def _groups_bound_in(lines: list[str]) -> dict[str, Any]:
+    """The user's own lines ask for these. A shipped overlay binds them for any objective."""
+    found = re.findall(r"(?m)^\s*(?:\w+\.)*(\w+)\.(\w+)\s*=", "\n".join(lines))
+    groups = {group: [n for owner, n in found if owner == GROUPS[group]] for group in GROUPS}
+    return {group: names for group, names in groups.items() if names}
 
 
 def _warn_of_idle(

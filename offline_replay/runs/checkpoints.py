@@ -77,6 +77,14 @@ class TrainingCheckpoint:
         """Whether Dopamine's own runner wrote it, as files that are numbered beside `folder`."""
         return (self.folder.parent / _ONLINE_RECORD).exists()
 
+    def require_agent(self, built: str) -> None:
+        if built != self.setup.agent:
+            raise DatasetError(
+                self.folder,
+                f"it was trained as {self.setup.agent}, but its gin configuration builds {built}",
+                "Pass the objective to train, or choose the agent in gin, so that it is recorded",
+            )
+
 
 def saved_iterations(base_dir: Path) -> list[int]:
     return sorted(int(path.name) for path in _numbered_folders(base_dir) if _is_ours(path))

@@ -12,6 +12,7 @@ import numpy as np
 
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
+from offline_replay.play.atari import Preprocessing
 from offline_replay.runs.results import Iteration
 from offline_replay.runs.setting_checks import check_settings
 from offline_replay.sampling.dataset import Dataset
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Callback = Callable[[Iteration, Any], object]
 RUNNER = "FixedReplayRunner"
 SCHEDULE = ("num_iterations", "training_steps", "evaluation_steps", "max_steps_per_episode")
+OF_PLAY = ("create_environment_fn", *(field.name for field in dataclasses.fields(Preprocessing)))
 _Value = TypeVar("_Value")
 
 

@@ -9,11 +9,12 @@ import functools
 
 from offline_replay.adapters.dopamine import compat
 
-compat.repair()
+compat.repair()  # before any module here imports Dopamine
 
 with compat.quiet_imports():
+    from offline_replay.adapters.dopamine.buffer import wrapper_hook
     from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
-    from offline_replay.adapters.dopamine.hooks import agent_hooks, old_names, wrapper_hook
+    from offline_replay.adapters.dopamine.hooks import agent_hooks, old_names
     from offline_replay.agents import gin_names
     from offline_replay.config import gin_files, own_config, stand_ins
     from offline_replay.stock import online, runner  # noqa: F401

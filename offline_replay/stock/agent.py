@@ -9,11 +9,11 @@ from typing import Any
 
 import gin
 import numpy as np
+from dopamine.jax.agents.dqn import dqn_agent
 
-from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer import agent_buffer
 from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline, current_offline
-from offline_replay.adapters.dopamine.hooks import agent_buffer
 from offline_replay.agents.defaults import RunDefaults
 from offline_replay.agents.learner import Learner
 from offline_replay.agents.model import Model, counts_games, networks_of
@@ -29,10 +29,6 @@ from offline_replay.training.building import build_feed, build_learner, checked_
 from offline_replay.training.feed import Feed
 from offline_replay.training.learning import Learning
 from offline_replay.training.reader import defines
-
-compat.repair()
-
-from dopamine.jax.agents.dqn import dqn_agent  # noqa: E402
 
 
 def _of_state(name: str, handed: Callable[[Any], Any] = lambda tree: tree) -> Any:

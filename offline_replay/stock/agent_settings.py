@@ -6,14 +6,10 @@ from typing import Any
 
 import gin
 import jax
+from dopamine.jax.agents.dqn import dqn_agent
 
-from offline_replay.adapters.dopamine import compat
 from offline_replay.errors import UsageError, require_whole, warn
 from offline_replay.runs.setting_checks import check_settings
-
-compat.repair()
-
-from dopamine.jax.agents.dqn import dqn_agent  # noqa: E402
 
 _DEFAULTS = {n: p.default for n, p in inspect.signature(dqn_agent.JaxDQNAgent).parameters.items()}
 # The baselines never explore, and the runner does their logging, resuming and evaluating.

@@ -6,7 +6,9 @@ import functools
 import inspect
 from typing import Any
 
-from offline_replay.adapters.dopamine import compat
+from dopamine.discrete_domains import run_experiment
+from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
+
 from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline
 from offline_replay.adapters.dopamine.hooks.agent_hooks import build_offline
 from offline_replay.config.resolving import bound
@@ -14,11 +16,6 @@ from offline_replay.errors import UsageError
 from offline_replay.play import environments
 from offline_replay.play.environments import Environment
 from offline_replay.stock.agent import OfflineAgent
-
-compat.repair()
-
-from dopamine.discrete_domains import run_experiment  # noqa: E402
-from dopamine.tf.agents.dqn.dqn_agent import DQNAgent  # noqa: E402
 
 
 def create_agent(

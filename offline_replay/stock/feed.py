@@ -74,10 +74,8 @@ class BufferFeed:
             is_stacked = len(steps) > 1
             fields = self._memory.sample_fields(len(steps) if is_stacked else None)
             is_weighted = fields.pop("sampling_probabilities", None) is not None
-            importance, self._indices = (
-                fields.pop("weights") if is_weighted else 1.0,
-                fields["indices"],
-            )
+            importance = fields.pop("weights") if is_weighted else 1.0
+            self._indices = fields["indices"]
             fields = with_game_ids(fields, games, self._games, fields["indices"].shape)
             yield steps, put(self.for_loss(fields), is_stacked), importance
 

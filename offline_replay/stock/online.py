@@ -10,10 +10,11 @@ from typing import Any
 
 import gin
 import numpy as np
+from dopamine.discrete_domains import run_experiment
+from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer
 
-from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer import agent_buffer
 from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
-from offline_replay.adapters.dopamine.hooks import agent_buffer
 from offline_replay.adapters.dopamine.hooks.agent_hooks import memory_of
 from offline_replay.adapters.dopamine.online import offline_to_online
 from offline_replay.adapters.dopamine.online.mixed_replay import Mixed
@@ -27,11 +28,6 @@ from offline_replay.runs import checkpoints
 from offline_replay.stock import weights as stock_weights  # noqa: F401 (for its gin name)
 from offline_replay.stock.online_record import OnlineRecord
 from offline_replay.stock.trainee import start_from
-
-compat.repair()
-
-from dopamine.discrete_domains import run_experiment  # noqa: E402
-from dopamine.jax.replay_memory.replay_buffer import ReplayBuffer  # noqa: E402
 
 _RUNNERS = ("run_experiment.Runner", "run_experiment.TrainRunner")
 
@@ -111,10 +107,8 @@ def _bind_game(task: Task) -> None:
     for runner in _RUNNERS:
         gin.bind_parameter(f"{runner}.create_environment_fn", lambda: environment)
     space = environment.observation_space
-    for name, value in (
-        ("observation_shape", space.shape),
-        ("observation_dtype", space.dtype.type),
-    ):
+    of_task = {"observation_shape": space.shape, "observation_dtype": space.dtype.type}
+    for name, value in of_task.items():
         if bound("JaxDQNAgent", name) is None:
             gin.bind_parameter(f"JaxDQNAgent.{name}", value)
 

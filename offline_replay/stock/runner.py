@@ -9,17 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import gin
+from dopamine.discrete_domains import run_experiment
 
-from offline_replay.adapters.dopamine import compat
 from offline_replay.adapters.dopamine.buffer.wrapped_buffer import Offline
 from offline_replay.config import saved_config
-from offline_replay.config.describing import OF_ENVIRONMENT
 from offline_replay.config.resolving import bound, resolve, without_dopamines_factory
 from offline_replay.config.tasks import bound_preprocessing
 from offline_replay.errors import UsageError, require_whole
 from offline_replay.runs import checkpoints, keywords
 from offline_replay.runs.results import Results
-from offline_replay.runs.settings import DEFAULTS, GIN_NAMES, RUNNER, SCHEDULE, Settings
+from offline_replay.runs.settings import DEFAULTS, GIN_NAMES, OF_PLAY, RUNNER, SCHEDULE, Settings
 from offline_replay.stock.building import create_agent
 from offline_replay.stock.summaries import publish
 from offline_replay.stock.trainee import trainee_of
@@ -27,14 +26,10 @@ from offline_replay.stock.unused_bindings import check_bindings
 from offline_replay.training.plan import Plan
 from offline_replay.training.run import ForLoading, Run
 
-compat.repair()
-
-from dopamine.discrete_domains import run_experiment  # noqa: E402
-
 # Dopamine's defaults for its own checkpoints and pickled logs, of which we write neither.
 UNWRITTEN = {"checkpoint_file_prefix": "ckpt", "logging_file_prefix": "log", "log_every_n": 1}
 # These may be bound on Dopamine's classes too. The agent and the buffer read their own.
-_INHERITED = (*SCHEDULE, *OF_ENVIRONMENT, "replay_dir", "game", "seed", "clip_rewards")
+_INHERITED = (*SCHEDULE, *OF_PLAY, "replay_dir", "game", "seed", "clip_rewards")
 _KEYWORDS = {
     name: None if name in _INHERITED else DEFAULTS[name]
     for name, (first, *_) in GIN_NAMES.items()

@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from offline_replay.adapters.dopamine import compat
-
-compat.repair()
-
-import tensorflow as tf  # noqa: E402
-from dopamine.metrics.statistics_instance import StatisticsInstance  # noqa: E402
+import tensorflow as tf
+from dopamine.metrics.statistics_instance import StatisticsInstance
 
 
 def publish(writer: Any, collectors: Any, scalars: Mapping[str, float], step: int) -> None:

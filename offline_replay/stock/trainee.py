@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -29,8 +30,8 @@ _OF_OUR_LEARNER = ("target_ema", "precision", "devices", "init_networks", "freez
 
 def trainee_of(agent: Any, plan: Plan) -> Trainee:
     if isinstance(agent, OfflineAgent):
-        parts = (describe(agent), int(agent.num_actions), agent.batch_feed)
-        return LearnerTrainee(agent, *parts, lambda: Policy(agent), plan.settings.init_networks)
+        policy = functools.partial(Policy, agent)
+        return LearnerTrainee(agent, int(agent.num_actions), policy, plan.settings.init_networks)
     for name in _OF_OUR_LEARNER:
         if (getattr(plan.settings, name) or None) != (DEFAULTS[name] or None):
             raise UsageError(

@@ -1,6 +1,5 @@
 """Gives a stock JAX agent the weights of one of our baselines."""
 
-# ruff: noqa: E402
 from __future__ import annotations
 
 import inspect
@@ -12,20 +11,16 @@ import gin
 import jax
 import jax.numpy as jnp
 import numpy as np
+from dopamine.discrete_domains.atari_lib import RainbowNetworkType
+from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
 from flax import linen as nn
 from flax import traverse_util
 
-from offline_replay.adapters.dopamine import compat
 from offline_replay.agents.networks import OfflineNetwork, on_changes
 from offline_replay.errors import DatasetError
 from offline_replay.runs.checkpoints import find_checkpoint
 from offline_replay.stock.loading import load_with_dopamine
 from offline_replay.system.arrays import Array
-
-compat.repair()
-
-from dopamine.discrete_domains.atari_lib import RainbowNetworkType
-from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
 
 Weights = Any  # a tree of arrays
 _TOLERANCE = 1e-4  # of the largest action value

@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
-from offline_replay.agents.defaults import RunDefaults, create_optimizer
+from offline_replay.agents.defaults import RunDefaults
 from offline_replay.agents.learner import Learner
 from offline_replay.agents.model import Model, networks_of
 from offline_replay.agents.networks import NETWORK_DEFAULTS
-from offline_replay.agents.objective import Objective
+from offline_replay.agents.objective import Objective, Published
 from offline_replay.agents.updates import Update, held_targets, soft_targets
 from offline_replay.errors import UsageError, require_number, warn
 from offline_replay.evaluation.policy import Actor, Policy
@@ -65,17 +66,25 @@ def build_model(settings: Settings, num_actions: int, games: Sequence[str]) -> M
     for name, known in (("network", NETWORK_DEFAULTS), *GROUP_DEFAULTS.items()):
         if unknown := getattr(settings, name).keys() - known.keys():
             raise UsageError(f"{name} has no {min(unknown)!r}. It takes {', '.join(known)}.")
-    arguments = dict(settings.optimizer_settings)
-    if (rate := settings.learning_rate) is not None:
-        arguments["learning_rate"] = (
-            rate if callable(rate) else require_number("learning_rate", rate)
-        )
-    optimizer = functools.partial(create_optimizer, settings.optimizer, **arguments)
-    defaults = RunDefaults(settings.network, optimizer)
+    rate = Published().learning_rate if settings.learning_rate is None else settings.learning_rate
+    rate = rate if callable(rate) else require_number("learning_rate", rate)
+    defaults = RunDefaults(settings.network, functools.partial(_optimizer, settings, rate))
     objective = checked_objective(settings.objective, settings.loss_type)
     with defaults.in_force():
         networks = networks_of(objective, num_actions, max(1, len(games)))
     return Model(objective, networks, settings.preprocess_fn, settings.precision, defaults)
+
+
+def _optimizer(settings: Settings, rate: Any) -> optax.GradientTransformation:
+    """What Dopamine's create_optimizer gives for the same parameters."""
+    given = GROUP_DEFAULTS["optimizer_settings"] | dict(settings.optimizer_settings)
+    if given["anneal_learning_rate"]:
+        rate = optax.linear_schedule(rate, 0.0, given["anneal_steps"])
+    if settings.optimizer == "rmsprop":
+        return optax.rmsprop(rate, given["beta2"], given["eps"], centered=given["centered"])
+    if settings.optimizer == "sgd":
+        return optax.sgd(rate)
+    return optax.adam(rate, given["beta1"], given["beta2"], given["eps"])
 
 
 def build_feed(
@@ -109,21 +118,29 @@ def build_learner(
     )
 
 
-def build_trainee(plan: Plan) -> LearnerTrainee:
-    """Our learner on the plan's data, with no Dopamine agent round it."""
-    settings, dataset = plan.settings, plan.open_data()
-    games, num_actions = plan.game_ids(dataset), action_count(plan.environment)
+def build_learning(
+    settings: Settings, dataset: Dataset, num_actions: int, games: Sequence[str]
+) -> Learning:
+    """Our learner and its batches, with no Dopamine agent round them."""
     shape, dtype = dataset.columns["observation"]
     state = np.zeros((*shape, settings.stack_size), dtype)
     model = build_model(settings, num_actions, games)
     learning, key = Learning(), jax.random.PRNGKey(settings.seed)
-    learning.batch_feed = feed = build_feed(plan.of_source, model.objective, dataset, games)
-    learning.learner = learner = build_learner(settings, model, key, state, feed)
-    learning.training_steps, learning.update_period = 0, settings.update_period
+    learning.batch_feed = build_feed(settings, model.objective, dataset, games)
+    learning.learner = build_learner(settings, model, key, state, learning.batch_feed)
+    learning.update_period = settings.update_period
     learning.target_update_period = settings.target_update_period
+    return learning
+
+
+def build_trainee(plan: Plan) -> LearnerTrainee:
+    settings, dataset = plan.of_source, plan.open_data()
+    games, num_actions = plan.game_ids(dataset), action_count(plan.environment)
+    learning = build_learning(settings, dataset, num_actions, games)
+    shape, dtype = dataset.columns["observation"]
+    actor = functools.partial(Actor, (*shape, settings.stack_size), dtype, settings.epsilon_eval)
 
     def policy() -> Policy:
-        return Policy(Actor(state.shape, dtype, settings.epsilon_eval, learner.snapshot(), games))
+        return Policy(actor(learning.learner.snapshot(), games))
 
-    name = type(model.objective).__name__
-    return LearnerTrainee(learning, name, num_actions, feed, policy, settings.init_networks)
+    return LearnerTrainee(learning, num_actions, policy, settings.init_networks)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
@@ -23,8 +22,7 @@ from offline_replay.runs.settings import Settings
 from offline_replay.sampling.dataset import Dataset, open_dataset
 from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
-from offline_replay.training import building
-from offline_replay.training.learning import Learning
+from offline_replay.training.building import build_learning
 from offline_replay.training.logged_choices import AT_ONCE, action_set, choose_actions
 
 _POINTS = 20  # of the curve
@@ -82,10 +80,8 @@ def estimate_value(
         raise UsageError("No episode's real start is in the data. Select more of it.")
     is_atari = any(map(find_game, data.games))
     own_epsilon, own_stack = usual_play(policy, is_atari, stack_size, channels_first)
-    stack_size, (count, is_full) = (
-        stack_size or own_stack,
-        action_set(policy, data, full_action_set),
-    )
+    stack_size = stack_size or own_stack
+    count, is_full = action_set(policy, data, full_action_set)
     values = _suited_to(data, stack_size, is_atari)
     rate = values["learning_rate"] if learning_rate is None else learning_rate
     rate = require_number("learning_rate", rate)
@@ -97,8 +93,9 @@ def estimate_value(
     low, high = choices.reward_range
     objective = FittedQ(own_epsilon if epsilon is None else epsilon, max(-low, high) or 1.0)
     values |= {"gamma": gamma, "seed": seed, "batch_size": batch_size, "full_action_set": is_full}
-    values |= {"target_ema": _target_share(gamma, updates), "show_progress": show_progress}
-    settings = Settings(objective=objective, optimizer_settings={"eps": 1e-6}, **values)
+    values |= {"target_ema": _target_share(gamma, updates), "update_period": 1}
+    values |= {"optimizer_settings": {"eps": 1e-6}, "show_progress": show_progress}
+    settings = Settings(objective=objective, **values)
     curve = dict(_fit(objective, settings, data, choices.actions, count, updates))
 
     value: float | None = curve.get(updates, math.nan)
@@ -149,18 +146,10 @@ def _fit(
     starts = (known.cumsum() - known)[table.has_start]
     first_choices = choices[(table.length.cumsum() - table.length)[table.has_start]]
 
-    model, key = (
-        building.build_model(settings, count, data.games),
-        jax.random.PRNGKey(settings.seed),
-    )
-    learning = Learning()
-    learning.batch_feed = feed = building.build_feed(settings, objective, labelled, data.games)
-    learning.learner = building.build_learner(settings, model, key, states[0].state, feed)
-    learning.training_steps, learning.update_period, learning.target_update_period = 0, 1, 1
+    learning = build_learning(settings, labelled, count, data.games)
     with progress_bar("Fitting values", updates, "update", settings.show_progress) as bar:
         while left := updates - learning.training_steps:
             learning.train_steps(min(left, math.ceil(updates / _POINTS)), bar.update)
-            learning.take_mean_loss()  # or the learner would keep every update's
             snapshot, parts = learning.learner.snapshot(), range(AT_ONCE, len(starts), AT_ONCE)
             q = [snapshot.action_values(states[items].state) for items in np.split(starts, parts)]
             with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from offline_replay.adapters.dopamine.buffer import sampler_state
-from offline_replay.errors import DatasetError, UsageError, warn
+from offline_replay.errors import UsageError, warn
 from offline_replay.runs.settings import GROUP_DEFAULTS, Settings
 from offline_replay.sampling.dataset import Dataset
 from offline_replay.sampling.prioritized import PrioritizedTransitions, importance_weights
@@ -101,16 +101,14 @@ class SourceFeed:
     def save(self, folder: Path, number: int) -> None:
         # The last two are for FixedReplayBuffer, which can go on from this file.
         more = {"data": self.dataset.fingerprint(), "loaded_from": None, "only_suffix": None}
-        sampler_state.write_state(
-            sampler_state.state_path(str(folder), number), self._state() | more
-        )
+        path = sampler_state.state_path(str(folder), number)
+        sampler_state.write_state(path, self._state() | more)
 
     def load(self, folder: Path, number: int) -> None:
         path = sampler_state.state_path(str(folder), number)
         state = sampler_state.read_state(path)
         if not self.dataset.has_fingerprint(state["data"]) or state["only_suffix"] is not None:
-            remedy = "Resume with the same data and selection, or start in a new folder"
-            raise DatasetError(path, "it was saved while sampling other data", remedy)
+            raise sampler_state.other_data(path)
         self._restore(state)
 
     def _state(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ class Learning:
 
     learner: Learner
     batch_feed: Feed
-    training_steps: int
+    training_steps: int = 0
     update_period: int
     target_update_period: int
 
@@ -106,16 +105,19 @@ class Learning:
         self.training_steps = step
 
 
-@dataclasses.dataclass
 class LearnerTrainee:
     """Our learner as the loop sees it."""
 
-    learning: Learning
-    name: str
-    num_actions: int
-    feed: Feed
-    make_policy: Callable[[], Policy]
-    init_networks: Sequence[str] | None
+    def __init__(
+        self,
+        learning: Learning,
+        num_actions: int,
+        policy: Callable[[], Policy],
+        init_networks: Sequence[str] | None,
+    ) -> None:
+        self.learning, self.feed, self.num_actions = learning, learning.batch_feed, num_actions
+        self.name = type(learning.learner.model.objective).__name__
+        self._policy, self._init_networks = policy, init_networks
 
     def train(self, steps: int, advance: Callable[[int], object]) -> Trained:
         learning = self.learning
@@ -124,7 +126,7 @@ class LearnerTrainee:
         return Trained(len(due), learning.take_mean_loss(), learning.take_metrics())
 
     def policy(self) -> Policy:
-        return self.make_policy()
+        return self._policy()
 
     def score(self, batch: Any, seed: int) -> dict[str, float]:
         return self.learning.score(batch, seed)
@@ -145,7 +147,7 @@ class LearnerTrainee:
             remedy = "Train with a config from configs/stock"
             raise DatasetError(path, "it is a stock agent's, and holds no weights for ours", remedy)
         arrays = checkpoints.read_arrays(folder)
-        if self.init_networks is None:
+        if self._init_networks is None:
             self.learning.set_arrays(arrays, folder, weights_only=True)
         else:
-            self.learning.learner.take_weights(arrays, folder, self.init_networks)
+            self.learning.learner.take_weights(arrays, folder, self._init_networks)

@@ -15,7 +15,7 @@ from offline_replay.play.policies import in_few_sizes
 from offline_replay.sampling.dataset import Dataset
 from offline_replay.system.arrays import Array
 from offline_replay.system.progress import progress_bar
-from offline_replay.training.run_data import stand_in_environment
+from offline_replay.training.run_data import logged_action_count
 
 AT_ONCE = 256  # states
 
@@ -31,7 +31,7 @@ def action_set(policy: Any, data: Dataset, full_action_set: bool | None) -> tupl
     game, run = next(iter(data.games), ""), policy.run if isinstance(policy, Policy) else None
     if run is not None and (task := run.task(game or None, full_action_set)):
         full_action_set = task.full_action_set
-    count = int(stand_in_environment({"data_dir": data}, evaluates=False).action_space.n)
+    count = logged_action_count(data)
     if games.find_game(game):
         is_logged_full = any(checkpoint.full_action_set for checkpoint in data.checkpoints)
         if is_logged_full and full_action_set is False:

@@ -35,10 +35,10 @@ class Plan:
         self.data = data = run_data.find_data(
             self.folder, settings.replay_dir, settings.game, settings.games, self._full_action_set()
         )
-        data.arguments.update({} if settings.suffixes is None else {"suffixes": settings.suffixes})
-        data.arguments.update(
-            {n: True for n in ("skip_bad", "clip_rewards") if getattr(settings, n)}
-        )
+        if settings.suffixes is not None:
+            data.arguments["suffixes"] = settings.suffixes
+        flags = ("skip_bad", "clip_rewards")
+        data.arguments.update({name: True for name in flags if getattr(settings, name)})
         if data.has_several_games and (self.rom or settings.create_environment_fn):
             raise UsageError(
                 "A ROM or a create_environment_fn is for one game, and the data holds several. "

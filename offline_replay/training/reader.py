@@ -92,12 +92,8 @@ def reader_for(
         source.make_way("sampling_probabilities")  # so that columns have the buffer's names
         return Reader(source, games, named=settings.game)
     name = type(objective).__name__
-    for setting, unset in (
-        ("augmentation", None),
-        ("preprocess_fn", None),
-        ("replay_scheme", "uniform"),
-    ):
-        if getattr(settings, setting) != unset:
+    for setting in ("augmentation", "preprocess_fn", "replay_scheme"):
+        if getattr(settings, setting) != DEFAULTS[setting]:
             raise UsageError(
                 f"{setting} is for plain transitions, and {name} has a source of its own. Leave "
                 "it out. The loss can augment, preprocess or weigh its batches itself."

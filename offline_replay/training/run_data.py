@@ -112,10 +112,13 @@ def stand_in_environment(data: dict[str, Any], evaluates: bool) -> Environment:
     dataset = data["data_dir"]
     if not isinstance(dataset, Dataset):
         dataset = open_dataset(dataset, suffixes=data.get("suffixes"), skip_bad="skip_bad" in data)
-    return SimpleNamespace(
-        action_space=SimpleNamespace(n=_logged_action_count(dataset)),
-        observation_space=SimpleNamespace(shape=dataset.columns["observation"][0]),
-    )
+    return sizes_alone(logged_action_count(dataset), dataset.columns["observation"][0])
+
+
+def sizes_alone(num_actions: int, shape: tuple[int, ...]) -> Environment:
+    """Enough of an environment to build an agent for."""
+    actions, observations = SimpleNamespace(n=num_actions), SimpleNamespace(shape=shape)
+    return SimpleNamespace(action_space=actions, observation_space=observations)
 
 
 def _choose_games(
@@ -141,7 +144,7 @@ def _has_full_action_set(files: CheckpointFiles) -> bool | None:
         return None
 
 
-def _logged_action_count(dataset: Dataset) -> int:
+def logged_action_count(dataset: Dataset) -> int:
     """How many actions the data's metadata states, or else how many it shows."""
     shape, dtype = dataset.columns["action"]
     if shape != () or not np.issubdtype(dtype, np.integer):
@@ -162,7 +165,7 @@ def require_fit(
     remedy = f"Name the game that it was played on. {NAME_THE_GAME}"
     if data.has_several_games:
         remedy = "Tasks that share a run need the same actions and observations. Choose one --game"
-    logged, offered = _logged_action_count(dataset), action_count(environment)
+    logged, offered = logged_action_count(dataset), action_count(environment)
     others = set(dataset.games) - {name, *data.games}
     stated = set() if "full_action_set" in data.arguments else _stated_action_counts(dataset)
     if not stated and not (task and task.full_action_set):

@@ -12,6 +12,7 @@ import optax
 import pytest
 
 from offline_replay import CQL, DQN, DatasetWarning, UsageError, load_policy, train
+from offline_replay.agents.objective import Published
 from offline_replay.cli.main import main
 from offline_replay.config import resolving
 from offline_replay.config.baselines import BASELINES
@@ -19,9 +20,18 @@ from offline_replay.config.gin_files import load_gin
 from offline_replay.experiments.report import build_report
 from offline_replay.runs.identity import differences, recorded_settings
 from offline_replay.runs.settings import GROUP_DEFAULTS, Settings
-from offline_replay.training.building import with_published_defaults
+from offline_replay.training.building import build_model, with_published_defaults
 from tests.stored.make_two_networks import STATES
-from tests.training.runs import ROOT, arrays, python, same, scalars, train_tiny, write_vectors
+from tests.training.runs import (
+    BRIEFLY,
+    ROOT,
+    arrays,
+    python,
+    same,
+    scalars,
+    train_tiny,
+    write_vectors,
+)
 
 GIN = ["CQL.num_quantiles = 3", "CQL.alpha = 4", "OfflineNetwork.convolutions = ()"]
 GIN += ["OfflineNetwork.hidden = (5, 5)", "JaxDQNAgent.stack_size = 1", "JaxDQNAgent.gamma = 0.9"]
@@ -64,16 +74,31 @@ def test_the_defaults_are_those_of_dopamine_and_of_the_buffer():
     import inspect
 
     import offline_replay.stock
-    from offline_replay.agents.defaults import create_optimizer
 
     def defaults(function):
         return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
     theirs = defaults(gin.get_configurable("dqn_agent.create_optimizer"))
-    assert defaults(create_optimizer) == theirs
+    assert Published()[:2] == (theirs["learning_rate"], theirs["eps"])
     assert GROUP_DEFAULTS["optimizer_settings"].items() <= theirs.items()
     of_buffer = defaults(offline_replay.PrioritizedFixedReplayBuffer)
     assert GROUP_DEFAULTS["priorities"].items() <= of_buffer.items()
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop", "sgd"])
+def test_the_optimizers_step_as_dopamines_do(name):
+    import offline_replay.stock  # noqa: F401
+
+    given = {"beta1": 0.5, "beta2": 0.7, "eps": 0.1, "centered": True}
+    given |= {"anneal_learning_rate": True, "anneal_steps": 3}
+    settings = Settings(objective=DQN(), optimizer=name, learning_rate=2, optimizer_settings=given)
+
+    def second_step(optimizer):
+        state = optimizer.update(np.float32(1), optimizer.init(np.float32(0)))[1]
+        return optimizer.update(np.float32(3), state)[0]
+
+    theirs = gin.get_configurable("dqn_agent.create_optimizer")(name, 2.0, **given)
+    assert second_step(build_model(settings, 2, []).defaults.optimizer()) == second_step(theirs)
 
 
 @pytest.mark.parametrize("scheme", ["uniform", "prioritized"])
@@ -156,6 +181,13 @@ def test_a_keyword_with_no_effect_is_named(data, tmp_path):
     ):
         idle = {"target_update_period": 8, "priorities": {"priority_epsilon": 1}, "frame_skip": 9}
         train_tiny(tmp_path, data, DQN(), target_ema=0.5, num_iterations=1, **idle)
+
+
+def test_the_users_bindings_of_a_network_that_is_not_built_are_named(data, tmp_path):
+    (tmp_path / "mine.gin").write_text("OfflineNetwork.padding = 'VALID'")
+    files = ["scaled_ql", "cartpole", tmp_path / "mine.gin"]  # The overlay binds `hidden`.
+    with pytest.warns(DatasetWarning, match=r"this run: network\['padding'\]\.$"):
+        train(tmp_path / "run", files, BRIEFLY, replay_dir=data)
 
 
 @dataclasses.dataclass(frozen=True)

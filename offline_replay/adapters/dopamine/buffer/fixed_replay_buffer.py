@@ -11,7 +11,12 @@ from typing import Any
 import gin
 import numpy as np
 
-from offline_replay.adapters.dopamine.buffer import gin_selections, overrides, sampler_state
+from offline_replay.adapters.dopamine.buffer import (
+    gin_selections,
+    overrides,
+    sampler_state,
+    wrapper_hook,
+)
 from offline_replay.adapters.dopamine.buffer.arguments import MOST_ROWS, check_arguments
 from offline_replay.adapters.dopamine.buffer.base import (
     OutOfGraphReplayBuffer,
@@ -25,12 +30,11 @@ from offline_replay.adapters.dopamine.buffer.data import (
     warn_of_mixed_actions,
 )
 from offline_replay.adapters.dopamine.buffer.store import Store, settle_signature
-from offline_replay.adapters.dopamine.hooks import wrapper_hook
 from offline_replay.episodes.added_columns import added_columns
 from offline_replay.episodes.column_view import ColumnView
 from offline_replay.episodes.corpus import Corpus
 from offline_replay.episodes.whole_checkpoint import read_whole_checkpoint
-from offline_replay.errors import DatasetError, MissingFileError, UsageError, require_whole, warn
+from offline_replay.errors import MissingFileError, UsageError, require_whole, warn
 from offline_replay.formats.discovery import Paths
 from offline_replay.formats.file_choice import Names
 from offline_replay.formats.location import Location
@@ -330,8 +334,7 @@ class FixedReplayBuffer(OutOfGraphReplayBuffer):
             if self._dataset is None and state["loaded_from"]:
                 self.load(*state["loaded_from"])
             if not self._all_data().has_fingerprint(state["data"]):
-                remedy = "Resume with the same data and selection, or start in a new folder"
-                raise DatasetError(path, "it was saved while sampling other data", remedy)
+                raise sampler_state.other_data(path)
             if state["only_suffix"] is None:
                 self.reload_buffer()
             else:

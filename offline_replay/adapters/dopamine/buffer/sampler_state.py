@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from offline_replay.errors import DatasetError
+from offline_replay.errors import DatasetError, explaining
 from offline_replay.formats.layouts.registry import suffix_of
 from offline_replay.formats.location import Location
 from offline_replay.system.atomic import atomically
@@ -47,21 +46,20 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
 
 def read_state(path: Path) -> dict[str, Any]:
     remedy = "Delete this iteration's checkpoint files, to resume from the one before"
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            arrays: dict[str, Any] = {name: archive[name] for name in archive.files}
+    with explaining(path, "the sampler's state is damaged", remedy), np.load(path) as archive:
+        arrays: dict[str, Any] = dict(archive)
         text = str(arrays.pop("json").item())
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise DatasetError(path, f"the sampler's state is damaged ({error})", remedy) from None
     return arrays | FORMAT.parse(text, path, remedy)
+
+
+def other_data(path: Path) -> DatasetError:
+    remedy = "Resume with the same data and selection, or start in a new folder"
+    return DatasetError(path, "it was saved while sampling other data", remedy)
 
 
 def remove_stale_states(folder: str, newest_stale: int, keep_every: int | None) -> None:
     for path in Path(folder).iterdir():
-        match = _NAME.fullmatch(path.name)
-        if (
-            match
-            and int(match[1]) <= newest_stale
-            and (not keep_every or int(match[1]) % keep_every)
-        ):
-            path.unlink(missing_ok=True)
+        if (match := _NAME.fullmatch(path.name)) and (number := int(match[1])) <= newest_stale:
+            is_kept = keep_every and number % keep_every == 0
+            if not is_kept:
+                path.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ work as before unless our runner is building the agent, a `wrapped_memory` bindi
 buffer, or `OfflineToOnline.fixed_share` is bound.
 """
 
-# ruff: noqa: E402, SLF001
+# ruff: noqa: SLF001
 from __future__ import annotations
 
 import functools
@@ -16,8 +16,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
+from dopamine.jax.agents.ppo.ppo_agent import PPOAgent
+from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
+from dopamine.tf.agents.rainbow.rainbow_agent import RainbowAgent
 
 from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer import agent_buffer
 from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.adapters.dopamine.buffer.jax_replay import JaxReplay
 from offline_replay.adapters.dopamine.buffer.wrapped_buffer import (
@@ -28,17 +34,8 @@ from offline_replay.adapters.dopamine.buffer.wrapped_buffer import (
     current_offline,
     require_settings,
 )
-from offline_replay.adapters.dopamine.hooks import agent_buffer
 from offline_replay.adapters.dopamine.online import offline_to_online
 from offline_replay.errors import DtypeError, UsageError
-
-compat.repair()
-
-import tensorflow as tf
-from dopamine.jax.agents.dqn.dqn_agent import JaxDQNAgent
-from dopamine.jax.agents.ppo.ppo_agent import PPOAgent
-from dopamine.tf.agents.dqn.dqn_agent import DQNAgent
-from dopamine.tf.agents.rainbow.rainbow_agent import RainbowAgent
 
 _STOCK_BUILDERS = (DQNAgent._build_replay_buffer, RainbowAgent._build_replay_buffer)
 _serving_builders: weakref.WeakSet[Any] = weakref.WeakSet()

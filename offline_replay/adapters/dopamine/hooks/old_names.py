@@ -7,14 +7,9 @@ import importlib
 import pkgutil
 import sys
 
+import dopamine
 import gin
-
-from offline_replay.adapters.dopamine import compat
-
-compat.repair()
-
-import dopamine  # noqa: E402
-from dopamine.tf.agents.dqn import dqn_agent  # noqa: E402
+from dopamine.tf.agents.dqn import dqn_agent
 
 
 @functools.cache

@@ -10,10 +10,10 @@ from typing import Any
 import gin
 
 from offline_replay.adapters.dopamine import compat
+from offline_replay.adapters.dopamine.buffer import agent_buffer
 from offline_replay.adapters.dopamine.buffer.fixed_replay_buffer import FixedReplayBuffer
 from offline_replay.adapters.dopamine.buffer.prioritized_buffer import PrioritizedFixedReplayBuffer
 from offline_replay.adapters.dopamine.buffer.wrapped_buffer import bindings_of, build_buffer
-from offline_replay.adapters.dopamine.hooks import agent_buffer
 from offline_replay.adapters.dopamine.online.mixed_replay import (
     MixedJaxReplay,
     MixedTensorFlowMemory,
@@ -130,11 +130,8 @@ def _fixed_buffer(
 
 def _require_same_actions(agent: Any, fixed: FixedReplayBuffer) -> None:
     """The agent's own actions and the data's share each batch, so they must mean the same."""
-    dataset, in_full_set = (
-        fixed.dataset,
-        fixed.transitions_of(fixed.dataset).options.full_action_set,
-    )
-    for checkpoint in dataset.checkpoints:
+    in_full_set = fixed.transitions_of(fixed.dataset).options.full_action_set
+    for checkpoint in fixed.dataset.checkpoints:
         count = checkpoint.metadata.num_actions
         if in_full_set or checkpoint.full_action_set:
             count = len(FULL_ACTION_NAMES)
