@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from offline_replay.experiments.aggregates import Aggregate, Comparison, Estimate
 from offline_replay.experiments.estimate_table import estimate_table
@@ -20,22 +20,25 @@ FORMAT = Format("offline_replay.report", 1)
 TITLES = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
 
 
-def as_markdown(
-    report: Report, comparison: Comparison | None = None, wide: WideTable | None = None
-) -> str:
-    return "\n\n".join(table.markdown() for table in _tables(report, comparison, wide))
+class Parts(NamedTuple):
+    """A report, and what was asked for beside it."""
+
+    report: Report
+    comparison: Comparison | None = None
+    wide: WideTable | None = None
 
 
-def as_latex(
-    report: Report, comparison: Comparison | None = None, wide: WideTable | None = None
-) -> str:
-    return "\n\n".join(table.latex() for table in _tables(report, comparison, wide))
+def as_markdown(parts: Parts) -> str:
+    return "\n\n".join(table.markdown() for table in tables(parts))
 
 
-def as_csv(
-    report: Report, comparison: Comparison | None = None, wide: WideTable | None = None
-) -> str:
+def as_latex(parts: Parts) -> str:
+    return "\n\n".join(table.latex() for table in tables(parts))
+
+
+def as_csv(parts: Parts) -> str:
     """Figures are unrounded. Unless it is wide, each has a row, and those across games no game."""
+    report, comparison, wide = parts
     if wide:
         return _csv(_wide_figures(wide))
     rows: list[list[object]] = []
@@ -57,9 +60,8 @@ def as_csv(
     return _csv([head, *rows])
 
 
-def as_json(
-    report: Report, comparison: Comparison | None = None, wide: WideTable | None = None
-) -> str:
+def as_json(parts: Parts) -> str:
+    report, comparison, wide = parts
     fields: dict[str, Any] = {
         "confidence": CONFIDENCE,
         "resamples": RESAMPLES,
@@ -91,12 +93,12 @@ def as_json(
     return json.dumps(FORMAT.stamp(fields), indent=1)
 
 
-def all_notes(report: Report, comparison: Comparison | None, wide: WideTable | None) -> list[str]:
-    return [note for table in _tables(report, comparison, wide) for note in table.notes]
+WRITERS = {"markdown": as_markdown, "json": as_json, "csv": as_csv, "latex": as_latex}
 
 
-def _tables(report: Report, comparison: Comparison | None, wide: WideTable | None) -> list[Table]:
+def tables(parts: Parts) -> list[Table]:
     """Every table of a report, in the order in which it is printed."""
+    report, comparison, wide = parts
     estimated = [estimate_table(report.estimates)] if report.estimates else []
     if wide:
         return [_wide(report, comparison, wide), *estimated]
@@ -124,12 +126,10 @@ def _wide(report: Report, comparison: Comparison | None, wide: WideTable) -> Tab
     rows: list[list[str]] = []
     bold: set[tuple[int, int]] = set()
 
-    def add(title: str, cells: list[str], values: list[float | None], sign: int = 1) -> None:
-        best = max((sign * value for value in values if value is not None), default=0)
-        places = (
-            n for n, value in enumerate(values, 1) if value is not None and sign * value == best
-        )
-        bold.update((len(rows), place) for place in places)
+    def add(title: str, cells: list[str], values: list[float | None], choose: Any = max) -> None:
+        known = {place: value for place, value in enumerate(values, 1) if value is not None}
+        best = choose(known.values(), default=0)
+        bold.update((len(rows), place) for place, value in known.items() if value == best)
         rows.append([title, *cells])
 
     for game in wide.games:
@@ -141,7 +141,7 @@ def _wide(report: Report, comparison: Comparison | None, wide: WideTable) -> Tab
         estimates = [column.aggregates.get(name) for column in wide.columns]
         cells = [_with_interval(estimate) if estimate else "" for estimate in estimates]
         values = [round(estimate.value, 2) if estimate else None for estimate in estimates]
-        add(f"{title} (normalised)", cells, values, -1 if name == "optimality_gap" else 1)
+        add(f"{title} (normalised)", cells, values, min if name == "optimality_gap" else max)
     return Table(
         ["Game", *(column.name for column in wide.columns)],
         rows,
@@ -157,9 +157,8 @@ def _wide_figures(wide: WideTable) -> list[Sequence[object]]:
     names = (f"{c.name} ({c.mark})" if c.mark else c.name for c in wide.columns)
     rows: list[Sequence[object]] = [["game", *names]]
     for game in wide.games:
-        rows.append(
-            [game, *(c.scores[game].mean if game in c.scores else "" for c in wide.columns)]
-        )
+        scores = (column.scores.get(game) for column in wide.columns)
+        rows.append([game, *(score and score.mean for score in scores)])
     for name in TITLES:
         if any(estimates := [column.aggregates.get(name) for column in wide.columns]):
             rows.append([f"normalized_{name}", *(one and one.value for one in estimates)])

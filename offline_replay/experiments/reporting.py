@@ -4,20 +4,13 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from offline_replay.errors import UsageError
-from offline_replay.experiments import report_text
+from offline_replay.experiments import report_text as text
 from offline_replay.experiments.aggregates import compare
 from offline_replay.experiments.found_runs import Name
 from offline_replay.experiments.published import find_published
 from offline_replay.experiments.references import find_references
 from offline_replay.experiments.report import build_report
 from offline_replay.experiments.wide_table import widen
-
-WRITERS = {
-    "markdown": report_text.as_markdown,
-    "json": report_text.as_json,
-    "csv": report_text.as_csv,
-    "latex": report_text.as_latex,
-}
 
 
 def print_report(
@@ -53,14 +46,14 @@ def print_report(
                 "There are no aggregates, since no game that all the configs share has a human "
                 "score. Give --normalize another reference."
             )
-    parts = report, comparison, widen(report, comparison, quoted) if is_wide else None
-    print(WRITERS[form](*parts), flush=True)
+    parts = text.Parts(report, comparison, widen(report, comparison, quoted) if is_wide else None)
+    print(text.WRITERS[form](parts), flush=True)
     if form in ("csv", "latex"):  # One has no place for them, and the other hides them.
-        print(*report_text.all_notes(*parts), sep="\n", file=sys.stderr)
+        notes = (note for table in text.tables(parts) for note in table.notes)
+        print(*notes, sep="\n", file=sys.stderr)
     if no_curves or not report.groups:
         return
-    from offline_replay.experiments.aggregate_plots import draw_aggregates
-    from offline_replay.experiments.report_curves import draw_curves, save_picture
+    from offline_replay.experiments.pictures import draw_aggregates, draw_curves, save_picture
 
     pictures = [(draw_curves(report), curves or "curves.png")]
     if comparison and normalize is not None:

@@ -114,12 +114,8 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str], int
             if places and len(named := [name.casefold() for name in header if name]) > 1:
                 if len({*named}) < len(named):
                     raise DatasetError(path, f"line {number} names a column twice", FORM)
-                return (
-                    number,
-                    delimiter,
-                    header,
-                    keys.index("game") if "game" in keys else places[0],
-                )
+                game_column = keys.index("game") if "game" in keys else places[0]
+                return number, delimiter, header, game_column
     raise DatasetError(path, "no header names a column of games and one of scores", FORM)
 
 

@@ -3,19 +3,18 @@
 import contextlib
 import itertools
 import os
-import queue
 import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from offline_replay.errors import UsageError, require_positive, writing_to
 from offline_replay.experiments.gpus import gpu_shares
 from offline_replay.experiments.report import build_report
-from offline_replay.experiments.report_text import as_markdown
+from offline_replay.experiments.report_text import Parts, as_markdown
 from offline_replay.experiments.sweep_job import Job, Outcome, Status, is_finished, run_job
 from offline_replay.system import cluster
 from offline_replay.system.progress import progress_bar
@@ -60,10 +59,11 @@ def run_sweep(
 
 def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Path) -> None:
     """Prints the table of the finished runs, and saves it and their curves in `base_dir`."""
-    from offline_replay.experiments.report_curves import draw_curves, save_picture
+    from offline_replay.experiments.pictures import draw_curves, save_picture
 
-    failed = [job for job, end in zip(jobs, outcomes, strict=True) if end.status is Status.FAILED]
-    finished = [job.folder for job in jobs if job not in failed]
+    ends = list(zip(jobs, outcomes, strict=True))
+    failed = [job for job, end in ends if end.status is Status.FAILED]
+    finished = [job.folder for job, end in ends if end.status is not Status.FAILED]
     if not finished:
         return
     try:
@@ -72,7 +72,7 @@ def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Pat
         _say("No finished run was evaluated, so there is no report.")
         return
     report.notes.extend(f"{job} failed, and is left out." for job in failed)
-    print(table := as_markdown(report), flush=True)
+    print(table := as_markdown(Parts(report)), flush=True)
     with writing_to(path := base_dir / "report.md"):
         path.write_text(table + "\n", encoding="utf-8")
     if report.groups:
@@ -83,39 +83,29 @@ def report_sweep(jobs: Sequence[Job], outcomes: Sequence[Outcome], base_dir: Pat
 def _as_finished_here(
     jobs: Sequence[Job], workers: int
 ) -> Generator[tuple[int, Outcome], None, None]:
-    stopping = threading.Event()
-    turns = itertools.count()
-    pool = ThreadPoolExecutor(workers, initializer=lambda: keep_to_share(next(turns), workers))
-    free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-    for share in gpu_shares(workers, max(job.settings.number("devices") or 1 for job in jobs)):
-        free.put(share)
+    shares = gpu_shares(workers, max(job.settings.number("devices") or 1 for job in jobs))
+    stopping, turns, own = threading.Event(), itertools.count(), threading.local()
 
-    def run_on_a_free_share(job: Job) -> Outcome:
-        share = free.get()
-        try:
-            return run_job(job, stopping, share)
-        finally:
-            free.put(share)
+    def take_cores_and_gpus() -> None:
+        keep_to_share(turn := next(turns), workers)
+        own.gpus = shares[turn]
 
-    with _sigterm_as_interrupt():
+    def run(job: Job) -> Outcome:
+        return run_job(job, stopping, own.gpus)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            # So that `kill` ends the training processes too, as Ctrl-C does.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        pool = stack.enter_context(ThreadPoolExecutor(workers, initializer=take_cores_and_gpus))
         try:
-            numbers = {pool.submit(run_on_a_free_share, job): n for n, job in enumerate(jobs)}
+            numbers = {pool.submit(run, job): number for number, job in enumerate(jobs)}
             for future in as_completed(numbers):
                 yield numbers[future], future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             stopping.set()
-            pool.shutdown()
-
-
-@contextlib.contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    """So that `kill` ends the training processes too."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield
 
 
 def _say(line: str) -> None:

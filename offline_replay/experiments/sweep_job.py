@@ -22,16 +22,12 @@ from offline_replay.errors import (
     UsageError,
     warn,
 )
-from offline_replay.experiments.sweep_settings import (
-    ELSEWHERE,
-    Settings,
-    read_settings,
-    write_settings,
-)
+from offline_replay.experiments.sweep_settings import Settings, read_settings, write_settings
 from offline_replay.runs import results
 from offline_replay.runs.checkpoints import LOCK_NAME
 
 LOG_NAME = "train.log"
+_ELSEWHERE = "Choose another --base_dir, or delete this folder to train it afresh"
 _POLL_SECONDS = 0.2
 
 
@@ -75,7 +71,7 @@ def require_settings(folder: Path, settings: Settings, any_run: bool = False) ->
         return
     before = read_settings(folder)
     if changes := settings.changes_from(before, any_run):
-        raise DatasetError(folder, f"it holds a run with {', '.join(changes)}", ELSEWHERE)
+        raise DatasetError(folder, f"it holds a run with {', '.join(changes)}", _ELSEWHERE)
     if settings.mended and not before.mended:
         warn(
             f"{folder} was trained while the data's rewards stood one row early. A report keeps it "
@@ -91,11 +87,11 @@ def is_finished(job: Job) -> bool:
         return False
     if (found.game, found.config, found.seed) != (job.game, job.config, job.seed):
         cause = f"it holds {found.game} {found.config} seed {found.seed}, and not {job}"
-        raise DatasetError(job.folder, cause, ELSEWHERE)
+        raise DatasetError(job.folder, cause, _ELSEWHERE)
     done, asked = len(found.iterations), job.settings.number("num_iterations")
     if asked is not None and done > asked:
         cause = f"it holds a run of {done} iterations, and this sweep asks for {asked}"
-        raise DatasetError(job.folder, cause, ELSEWHERE)
+        raise DatasetError(job.folder, cause, _ELSEWHERE)
     return found.finished if asked is None else found.stopped or done == asked
 
 

@@ -28,7 +28,6 @@ from offline_replay.system.versions import Format
 
 FORMAT = Format("offline_replay.sweep_run", 1)
 FILE_NAME = "sweep.json"
-ELSEWHERE = "Choose another --base_dir, or delete this folder to train it afresh"
 
 _QUOTED_REFERENCE = re.compile(r"'([@%][\w./]+(\(\))?)'")
 # `differences` leaves these to the data's fingerprint, which a run has only once it has started.

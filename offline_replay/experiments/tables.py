@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from offline_replay.system.text import printable
 
@@ -31,14 +31,7 @@ class Table:
         """Its columns line up in a terminal too."""
         marked = itertools.zip_longest(self.headings, self.marks)
         headings = [_markdown(f"{name} ({mark})" if mark else name) for name, mark in marked]
-        rows = [
-            [
-                f"**{_markdown(c)}**" if (r, n) in self.bold else _markdown(c)
-                for n, c in enumerate(row)
-            ]
-            for r, row in enumerate(self.rows)
-        ]
-        columns = []
+        rows, columns = self._cells(_markdown, "**{}**"), []
         for place, (heading, *cells) in enumerate(zip(headings, *rows, strict=True)):
             width = max(map(len, [heading, "---", *cells]))
             pad, rule_end = (str.rjust, ":") if place in self.numeric else (str.ljust, "-")
@@ -52,14 +45,16 @@ class Table:
         lines = [f"% {printable(note)}" for note in self.notes]
         lines += [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", *self._spanning_marks()]
         lines.append(" & ".join(map(_latex, self.headings)) + r" \\")
-        for number, row in enumerate(self.rows):
+        for number, row in enumerate(self._cells(_latex, r"\textbf{{{}}}")):
             lines += [r"\midrule"] * (number in (0, self.foot))
-            cells = (
-                rf"\textbf{{{_latex(cell)}}}" if (number, place) in self.bold else _latex(cell)
-                for place, cell in enumerate(row)
-            )
-            lines.append(" & ".join(cells) + r" \\")
+            lines.append(" & ".join(row) + r" \\")
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+    def _cells(self, escape: Callable[[str], str], in_bold: str) -> list[list[str]]:
+        rows = [list(map(escape, row)) for row in self.rows]
+        for row, column in self.bold:
+            rows[row][column] = in_bold.format(rows[row][column])
+        return rows
 
     def _spanning_marks(self) -> list[str]:
         cells, rules, first = [], "", 1

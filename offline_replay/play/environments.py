@@ -120,12 +120,8 @@ def open_environment(
     return environment
 
 
-def another(environment: Environment) -> Environment:
-    """A second one like it. Only our own kinds can be made again."""
-    return type(environment)(*environment.arguments)
-
-
 def is_ours(environment: Environment) -> bool:
+    """Only our own kinds can be made again, from their `arguments`."""
     return type(environment) in (AtariGame, GymnasiumTask)
 
 

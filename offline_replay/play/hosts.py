@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from offline_replay.play import environments
@@ -31,17 +30,14 @@ class Host:
 
     def __init__(self, first: Environment) -> None:
         self._environments = [first]
-        self._orders: list[Order] = []
 
-    def send(self, orders: list[Order]) -> None:
-        self._orders = orders
+    def __call__(self, orders: list[Order]) -> list[Outcome]:
+        return [self._carry_out(order) for order in orders]
 
-    def receive(self) -> list[Outcome]:
-        return [self.carry_out(order) for order in self._orders]
-
-    def carry_out(self, order: Order) -> Outcome:
+    def _carry_out(self, order: Order) -> Outcome:
+        first = self._environments[0]
         while order.place >= len(self._environments):
-            self._environments.append(environments.another(self._environments[0]))
+            self._environments.append(type(first)(*first.arguments))
         environment = self._environments[order.place]
         if order.seed is None:
             result = environments.take_step(environment, order.action)
@@ -56,6 +52,5 @@ def host_elsewhere(like: AtariGame) -> Worker:
     return Worker(functools.partial(_hosting, like.arguments), "use a smaller num_envs")
 
 
-def _hosting(arguments: tuple[Any, ...]) -> Callable[[list[Order]], list[Outcome]]:
-    host = Host(AtariGame(*arguments))
-    return lambda orders: [host.carry_out(order) for order in orders]
+def _hosting(arguments: tuple[Any, ...]) -> Host:
+    return Host(AtariGame(*arguments))

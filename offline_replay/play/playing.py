@@ -219,11 +219,12 @@ class Arena:
             shares[order.place % hosts].append(Order(order.place // hosts, *order[1:]))
         while len(self._workers) < max(shares):
             self._workers.append(host_elsewhere(self.environment))
-        everyone: list[Host | Worker] = [self._here, *self._workers]
+        elsewhere = {host: self._workers[host - 1] for host in shares if host}
         try:
-            for host, share in shares.items():
-                everyone[host].send(share)
-            replies = {host: iter(everyone[host].receive()) for host in sorted(shares)}
+            for host, worker in elsewhere.items():
+                worker.send(shares[host])
+            replies = {0: iter(self._here(shares[0]))}
+            replies |= {host: iter(worker.receive()) for host, worker in elsewhere.items()}
         except BaseException:
             self.close()  # A reply that is left unread would be taken for the next one.
             raise

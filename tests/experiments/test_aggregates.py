@@ -11,11 +11,10 @@ import pytest
 from PIL import Image
 
 from offline_replay import ReplayWriter, open_dataset
-from offline_replay.experiments.aggregate_plots import draw_aggregates
 from offline_replay.experiments.aggregates import compare
+from offline_replay.experiments.pictures import draw_aggregates, draw_curves
 from offline_replay.experiments.references import find_references
 from offline_replay.experiments.report import build_report
-from offline_replay.experiments.report_curves import draw_curves
 from tests.experiments.test_report import write_run
 from tests.handmade import run_verb
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 from offline_replay.cli.main import main
 from offline_replay.errors import DatasetError, UsageError
+from offline_replay.experiments.pictures import draw_curves
 from offline_replay.experiments.report import build_report
-from offline_replay.experiments.report_curves import draw_curves
-from offline_replay.experiments.report_text import as_markdown
+from offline_replay.experiments.report_text import Parts, as_markdown
 from offline_replay.runs.results import Iteration, Results, write_results
 
 
@@ -85,7 +85,7 @@ def test_runs_of_unequal_length_are_kept_apart(tmp_path):
         (3000, [3, 5]),
         (1000, [70]),
     ]
-    text = as_markdown(report)
+    text = as_markdown(Parts(report))
     assert "differ in length" in text
     assert f"{tmp_path / '2'} is unfinished: 1 of 3" in text
     assert "plain mean" in text
@@ -194,7 +194,7 @@ def test_report_imports_no_framework(runs):
 def test_markup_and_line_breaks_in_a_label_stay_text(tmp_path):
     label = "<b>qr_dqn</b>\n*a* _b_ [c](d) `e` $f$ \\| &amp;"
     write_run(tmp_path / "<i>", [1], config=label, asked=2)
-    page = MarkdownIt().enable("table").render(as_markdown(build_report([tmp_path])))
+    page = MarkdownIt().enable("table").render(as_markdown(Parts(build_report([tmp_path]))))
     cells = [html.unescape(cell) for cell in re.findall(r"<td.*?>(.*)</td>", page)]
     assert len(cells) == 7 and cells[1] == label.replace("\n", r"\n")
     assert not re.search("<(b|i|em|a|code)[ >]", page)
