@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from offline_replay.experiments.found_runs import Data, Run
-from offline_replay.runs.identity import differences
+from offline_replay.runs.identity import differences, in_effect, value_of
 
 _Item = TypeVar("_Item")
 _Named = tuple[list[Run], list[str]]  # the runs under their new names, and notes on those
@@ -80,11 +80,10 @@ def _by_settings(runs: list[Run]) -> _Named:
 def _spellings(name: str, runs: list[Run]) -> dict[str | None, str]:
     """One spelling for the values of a setting that count as the same, such as 4 and 4.0."""
     texts = sorted({run.settings[name] for run in runs if name in run.settings})
-
-    def first_like(own: dict[str, str]) -> str:
-        return next((text for text in texts if not differences(own, {name: text})), "unset")
-
-    return {None: first_like({}), **{text: first_like({name: text}) for text in texts}}
+    values = {text: value_of(in_effect({name: text}), name) for text in texts}
+    first = {value: text for text, value in reversed(values.items())}
+    unset = first.get(value_of({}, name), "unset")
+    return {None: unset, **{text: first[value] for text, value in values.items()}}
 
 
 def _goes_with_seed(name: str, runs: list[Run]) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +84,18 @@ def differences(first: Mapping[str, str], second: Mapping[str, str]) -> list[str
         name
         for name in sorted(first.keys() | second.keys())
         if not (_IDLE.search(name) or _OF_ONE_RUN.search(name))
-        if _value(first, name) != _value(second, name)
+        if value_of(first, name) != value_of(second, name)
     ]
+
+
+def value_of(settings: Mapping[str, str], name: str) -> Hashable:
+    """The same for all spellings of a setting in effect, and for its default and no binding."""
+    if name not in settings:
+        return _hashable(_UNLESS_BOUND.get(name))
+    try:
+        return _hashable(ast.literal_eval(settings[name]))
+    except (ValueError, SyntaxError):  # It holds a reference, which may be spelt with its module.
+        return re.sub(r"@(\w+\.)+", "@", settings[name])
 
 
 def require_same_run(base_dir: Path, saved: Setup, now: Setup, data: Dataset) -> None:
@@ -117,14 +127,7 @@ def _games(setup: Setup) -> str | None:
     return ", ".join(sorted(task.name for task in setup.tasks)) or None
 
 
-def _value(settings: Mapping[str, str], name: str) -> Any:
-    if name not in settings:
-        return _as_tuples(_UNLESS_BOUND.get(name))
-    try:
-        return _as_tuples(ast.literal_eval(settings[name]))
-    except (ValueError, SyntaxError):  # It holds a reference, which may be spelt with its module.
-        return re.sub(r"@(\w+\.)+", "@", settings[name])
-
-
-def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict | set):
+        return frozenset(map(_hashable, value.items() if isinstance(value, dict) else value))
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

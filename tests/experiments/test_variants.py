@@ -57,6 +57,16 @@ def test_other_settings_get_a_row_of_their_own_under_one_name_in_every_game():
     assert "differ in CQL.alpha, CQL.num_quantiles" in build_report(["runs"]).notes[0]
 
 
+def test_dicts_and_defaults_are_the_same_however_they_are_spelt():
+    trained("a", 1, "Mine.weights = {'td': [1, 2], 'bc': 1}\nJaxDQNAgent.gamma = 0.99")
+    trained("b", 2, "Mine.weights = {'bc': 1.0, 'td': (1, 2)}")
+    trained("c", 3, "Mine.weights = {'bc': 1, 'td': (1, 2)}\nJaxDQNAgent.gamma = 0.9")
+    assert configs() == {
+        "cql (JaxDQNAgent.gamma=0.99)": [1, 2],
+        "cql (JaxDQNAgent.gamma=0.9)": [3],
+    }
+
+
 def test_settings_that_were_tuned_for_each_game_are_named():
     trained("a", 1, "CQL.alpha = 0.1")
     trained("b", 1, "CQL.alpha = 4.0", game="Qbert")
