@@ -2,8 +2,8 @@
 
     python -m benchmarks.accelerator
 
-It makes its own frames, and needs no TensorFlow, Dopamine or emulator. A ratio near 1 means that
-the device never waits for the sampler or the host.
+It makes its own frames. Beside JAX, Flax, Optax and Numba it needs only the small packages in
+accelerator.txt. A ratio near 1 means that the device never waits for the sampler or the host.
 """
 
 import argparse
@@ -25,9 +25,6 @@ from offline_replay.doors.parsing import as_lightly_as_possible
 from offline_replay.training.building import build_trainee
 from offline_replay.training.learning import Learning
 from offline_replay.training.plan import Plan
-
-# A CPU would take minutes for each update of the published ResNet at batch 512.
-WORK = {False: [(["cql"], 32), (["scaled_ql"], 512)], True: [(["cql"], 32)]}
 
 
 def write_frames(folder: Path) -> Path:
@@ -90,7 +87,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["OFFLINE_REPLAY_CACHE"] = f"{scratch}/cache"
         data = write_frames(Path(scratch, "data"))
-        for files, size in WORK[jax.default_backend() == "cpu"]:
+        # A CPU would take minutes for each update of the published ResNet at batch 512.
+        scaled_ql = ["scaled_ql", "small"] if jax.default_backend() == "cpu" else ["scaled_ql"]
+        for files, size in ((["cql"], 32), (scaled_ql, 512)):
             for precision in ("float32", "bfloat16"):
                 whole, resident = measure(
                     data, files, seconds, batch_size=size, precision=precision
