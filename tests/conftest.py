@@ -18,10 +18,11 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build/jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 # They run each for a few steps, so compiling quickly matters more than quick code. The test of
-# several devices, `make demo` and `make check-install` use the compiler as it comes.
+# training without TensorFlow, `make demo` and `make check-install` keep XLA's own settings.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that its release lacks.
-    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILER += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 gc.set_threshold(50_000)  # The frameworks leave millions of objects for each collection to visit.
 

@@ -275,7 +275,7 @@ print(json.dumps([replay.load_policy(run).action_values(STATES).tolist() for run
 def test_training_and_loading_work_where_tensorflow_is_not_installed(data, tmp_path):
     """The class is in the first script, and the second has to do without it."""
     shutil.copytree(data, tmp_path / "data")
-    first = python("-c", WITHOUT_TENSORFLOW + TRAINING, cwd=tmp_path)
+    first = python("-c", WITHOUT_TENSORFLOW + TRAINING, cwd=tmp_path, XLA_FLAGS="")
     assert first.returncode == 0 and "parameter named 'alfa'" in first.stderr, first.stderr
     released = [ROOT / "tests/stored" / name / "run" for name in ("two_networks", "version_1")]
     second = python("-c", WITHOUT_TENSORFLOW + LOADING, *released, cwd=tmp_path)

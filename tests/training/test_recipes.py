@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shutil
 
 import gymnasium
@@ -193,7 +194,7 @@ with pytest.raises(UsageError, match="multiple of devices"):
 
 
 def test_four_devices_share_each_batch_and_give_one_devices_weights(data, tmp_path):
-    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+    flags = {"XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count=4"}
     done = python("-c", SHARDED, data, cwd=tmp_path, JAX_ENABLE_COMPILATION_CACHE="0", **flags)
     assert done.returncode == 0, done.stderr
 

@@ -11,8 +11,8 @@ from offline_replay import DatasetError, ReplayWriter, open_dataset
 from offline_replay.config.gin_files import load_gin
 from offline_replay.doors.load_policy import load_policy
 from offline_replay.stock.trainee import start_from
+from tests.stock.test_online import CARTPOLE
 from tests.training.runs import recorded, train_briefly
-from tests.training.test_online import CARTPOLE
 
 # isort: split
 from dopamine.discrete_domains import run_experiment

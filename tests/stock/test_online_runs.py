@@ -11,7 +11,7 @@ from offline_replay import load_policy, load_results
 from offline_replay.experiments.report import build_report
 from offline_replay.runs.results import read_results
 from tests.handmade import run_verb
-from tests.training.test_online import data  # noqa: F401
+from tests.stock.test_online import data  # noqa: F401
 
 BINDINGS = [
     "create_agent.agent_name = 'jax_dqn'",
