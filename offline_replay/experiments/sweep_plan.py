@@ -1,6 +1,7 @@
 """Turns games x configs x a grid x seeds into jobs, and refuses what it can before any starts."""
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from offline_replay.formats.file_choice import Names, choose, parse_suffixes
 from offline_replay.formats.games import find_game
 from offline_replay.formats.layouts.layout import CheckpointFiles
 from offline_replay.runs.folders import require_apart
+
+_MAX_RUNS = 100_000
 
 
 def plan_sweep(
@@ -44,13 +47,15 @@ def plan_sweep(
     for files in files_of.values():
         warn_of_early_overlays(GinText(files, gin_bindings).contents)
     data = _data_by_game(replay_dirs, _split_at_commas(games), runs)
-    cases = [
+    every = (
         (seed, game, config, point)
         for game, checkpoints in data.items()
         for seed in _seeds(seeds, game, checkpoints, run_per_seed)
         for config in files_of
         for point in points
-    ]
+    )
+    if len(cases := list(itertools.islice(every, _MAX_RUNS + 1))) > _MAX_RUNS:
+        raise UsageError(f"A sweep can have at most {_MAX_RUNS:,} runs. Divide it into several.")
     # One seed of everything comes first, so a sweep that is cut short still compares all configs.
     cases.sort(key=lambda case: case[0])
     if task is not None and task not in range(len(cases)):
@@ -99,7 +104,9 @@ def _seeds(
     try:
         chosen = sorted(parse_suffixes(seeds))
     except UsageError:
-        raise UsageError(f"Write seeds as in 0-4 or 1,2,7, not {seeds!r}.") from None
+        raise UsageError(
+            f"Write up to {_MAX_RUNS:,} seeds as in 0-4 or 1,2,7, not {seeds!r:.80}."
+        ) from None
     for seed in (seed for seed in chosen if run_per_seed and str(seed) not in runs):
         raise UsageError(
             f"--run_per_seed trains seed {seed} on run {seed}, and {game} has no such run. "

@@ -49,15 +49,15 @@ def choose(
 
 def parse_suffixes(suffixes: Names) -> set[int]:
     """From 3, "3", "0-9,49", range(50), or a list of any of these."""
-    numbers: set[int] = set()
+    spans = []
     for word in _words(suffixes, "suffixes"):
         match = re.fullmatch(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?", word)
-        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < _MAX_RANGE:
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise UsageError(f"{word!r:.80} is not a suffix. Write suffixes as in 0-9,49.")
-        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-        if len(numbers) > _MAX_RANGE:
-            raise UsageError(f"At most {_MAX_RANGE:,} suffixes can be named.")
-    return numbers
+        spans.append(span)
+    if sum(map(len, spans)) > _MAX_RANGE:
+        raise UsageError(f"At most {_MAX_RANGE:,} suffixes can be named.")
+    return set().union(*spans)
 
 
 def format_suffixes(suffixes: Iterable[int]) -> str:

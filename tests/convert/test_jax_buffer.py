@@ -133,6 +133,16 @@ def test_n_step_rewards_are_refused_even_if_frames_seldom_change(tmp_path, stack
     assert report.steps == 247
 
 
+def test_an_array_too_large_to_hold_names_the_limit(tmp_path, monkeypatch):
+    file = saved(filled(PLAN, compress=False), tmp_path)
+    content = msgpack.unpackb(file.read_bytes(), strict_map_key=False)
+    content["memory"]["values"][3][0]["data"] = bytes(1 << 20)
+    file.write_bytes(msgpack.packb(content))
+    monkeypatch.setattr("offline_replay.convert.jax_buffer.checkpoint_file._ARRAY_BYTES", 100_000)
+    with pytest.raises(DatasetError, match="above the limit of 100,000 bytes"):
+        import_jax(file, tmp_path / "out")
+
+
 def test_an_empty_buffer_and_an_absurd_claim_are_refused(tmp_path):
     with pytest.raises(DatasetError, match="holds no states"):
         import_jax(saved(filled([]), tmp_path), tmp_path / "out")

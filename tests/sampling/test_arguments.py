@@ -7,6 +7,7 @@ from tests.handmade import write_run
 MISTAKES = """
 open_dataset(path, suffixes=range(10**9))
 open_dataset(path, suffixes=["0-999999", "1000000-1999999"])
+open_dataset(path, suffixes=["0-999998"] * 2000, skip_bad=True)
 open_dataset(path, runs=1.5)
 data.transitions().sample(10**12)
 data.transitions().sample(True)

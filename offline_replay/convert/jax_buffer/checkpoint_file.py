@@ -110,9 +110,14 @@ class CheckpointFile:
         if missing:
             raise ValueError(f"it has no {missing[0]}")
 
-    def _explaining_failure(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
         cause = "it cannot be read as the replay buffer of a stock JAX agent"
-        return explaining(self.path, cause, "Copy it again, or name an earlier checkpoint")
+        with explaining(self.path, cause, "Copy it again, or name an earlier checkpoint"):
+            try:
+                yield
+            except msgpack.BufferFull:
+                raise ValueError(f"an array is above the limit of {_ARRAY_BYTES:,} bytes") from None
 
 
 def _array(value: Any) -> Array:
