@@ -57,7 +57,7 @@ def prepare(folder: Path) -> Packing:
 
 def time_prepared() -> dict[str, float]:
     with workbench.on_cores(1):
-        return workbench.microseconds(_calls, seconds=0.04)
+        return workbench.microseconds(_calls, rounds=9, seconds=0.04)
 
 
 def measure(folders: dict[str, Path]) -> dict[str, Result]:

@@ -90,7 +90,7 @@ def _forms(header: Header, source_bytes: int | None) -> list[tuple[str, int]]:
     row_bytes = header.row_bytes
     rows = max(_MIN_ZSTD_ROWS, _MIN_BLOCK_BYTES // row_bytes)
     zstd = [(ZSTD, max(1, min(n * rows, _MAX_BLOCK_BYTES // row_bytes))) for n in _ZSTD_GROWTH]
-    if _is_small(source_bytes):
+    if _is_small(source_bytes) or not header.rows:
         return zstd[:1]
     patches = [(PATCHES, _PATCH_BLOCK_ROWS)] if row_bytes in PATCHABLE_ROW_BYTES else []
     if patches and _BUSY_SHARES[0] < (source_bytes or 0) / max(header.nbytes, 1) < _BUSY_SHARES[1]:
@@ -156,11 +156,11 @@ class _Packer:
 
     def _patch_encoder(self, chunks: list[Array], neighbours: Iterable[bytes]) -> _Encoder:
         # Imported late: Numba takes half a second to load.
-        from offline_replay.storage.patch_encoder import PatchEncoder, find_shareable
+        from offline_replay.storage.patch_encoder import encoder_for
 
-        shared = find_shareable(chunks, self._block_rows, neighbours, _SHARING_TOLERANCE)
-        self.shares_dictionary = shared is not None
-        return PatchEncoder(self._header.row_bytes, self._block_rows, shared)
+        encoder = encoder_for(chunks, self._block_rows, neighbours, _SHARING_TOLERANCE)
+        self.shares_dictionary = encoder.is_shared
+        return encoder
 
     def _zstd_encoder(self, chunks: list[Array], neighbours: Iterable[bytes]) -> _Encoder:
         rows, dictionary = self._block_rows, b""

@@ -33,7 +33,7 @@ from offline_replay.system.compiled import (
 
 _MAX_WORDS, _MAX_SCENES = 1 << 17, 64
 _BUSY_WORDS = 1 << 15  # A busy frame looks up hundreds, so they have to stay in a core's cache.
-_WORDS_A_SIGHTING = 1 << 14
+_WORDS_A_SIGHTING, _FRAMES_A_VOTE = 1 << 14, 5
 _SLOT_BITS, _SIGHTING_BITS = 18, 22
 _WORDS, _SCENES = range(2)
 _MAX_FILLS = _MAX_FILL_LENGTH = 255
@@ -55,7 +55,7 @@ class _Learnt(NamedTuple):
 class PatchEncoder:
     def __init__(self, row_bytes: int, block_rows: int, shared: bytes | None = None) -> None:
         """A `shared` dictionary is used as it is, and learns nothing."""
-        self._block_rows = block_rows
+        self._block_rows, self.is_shared = block_rows, shared is not None
         learnt = self._learnt = _Learnt(
             np.array([0, 1]),
             np.zeros(_MAX_WORDS, np.int64),
@@ -73,6 +73,14 @@ class PatchEncoder:
             for scene, sketch in zip(learnt.scenes, learnt.sketches, strict=True):
                 _sketch(scene, sketch)
 
+    def learn_scenes(self, chunks: Sequence[Array]) -> None:
+        """Finds scenes in a sample of `chunks`, and clears them of whatever moves.
+
+        A scene that is a real frame has sprites, which each patch would first have to erase.
+        """
+        sample = np.concatenate([chunk[::_FRAMES_A_VOTE] for chunk in chunks])
+        _vote_on_scenes(sample.view(np.int64), self._learnt)
+
     def encode(self, chunk: Array) -> list[bytes]:
         """The blocks of `chunk`, which is rows of bytes."""
         # At worst, a word takes two literals and a frame's header 8 bytes. Fills only save.
@@ -86,24 +94,30 @@ class PatchEncoder:
         return b"".join(part.tobytes() for part in parts)
 
 
-def find_shareable(
+def encoder_for(
     chunks: Sequence[Array], block_rows: int, candidates: Iterable[bytes], tolerance: float
-) -> bytes | None:
-    """The first candidate that does nearly as well on `chunks` as one learnt from them."""
+) -> PatchEncoder:
+    """With the first candidate that does nearly as well on `chunks` as a new dictionary, if any."""
+
+    def start(shared: bytes | None) -> PatchEncoder:
+        encoder = PatchEncoder(chunks[0].shape[1], block_rows, shared)
+        if not shared:
+            encoder.learn_scenes(chunks)
+        return encoder
 
     def size(shared: bytes | None) -> int:
-        encoder = PatchEncoder(chunks[0].shape[1], block_rows, shared)
+        encoder = start(shared)
         blocks = sum(len(block) for chunk in chunks for block in encoder.encode(chunk))
         # A new dictionary has taken in every rare word of these very frames, so it counts too.
         return blocks if shared else blocks + len(zstandard.compress(encoder.dictionary()))
 
     limit = 0.0
-    for candidate in candidates if chunks else ():
+    for candidate in candidates:
         limit = limit or tolerance * size(None)
         with contextlib.suppress(ValueError):  # it is not one that we wrote
             if size(candidate) <= limit:
-                return candidate
-    return None
+                return start(candidate)
+    return start(None)
 
 
 @compiled
@@ -175,6 +189,22 @@ def _choose_scene(frame: Array, sketch: Array, least: int, learnt: _Learnt) -> i
         learnt.scenes[count, place], learnt.sketches[count, place] = frame[place], sketch[place]
     learnt.counts[_SCENES] += 1
     return count
+
+
+@compiled
+def _vote_on_scenes(frames: Array, learnt: _Learnt) -> None:
+    """Gives each place of a scene the word that most of its frames have there, if any word is."""
+    leaders, leads = learnt.scenes.copy(), np.zeros_like(learnt.scenes)
+    sketch = np.empty(frames.shape[1], np.uint8)
+    for frame in frames:
+        scene = _choose_scene(frame, sketch, len(frame) + 1, learnt)
+        leader, lead = leaders[scene], leads[scene]
+        for place in range(len(frame)):  # Boyer and Moore's majority vote
+            leader[place] = leader[place] if lead[place] else frame[place]
+            lead[place] += 1 if leader[place] == frame[place] else -1
+    for scene in range(1, learnt.counts[_SCENES]):
+        copy(address_of(learnt.scenes[scene]), address_of(leaders[scene]), leaders[scene].nbytes)
+        _sketch(learnt.scenes[scene], learnt.sketches[scene])
 
 
 @compiled

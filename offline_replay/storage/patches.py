@@ -1,7 +1,7 @@
 """Frames as patches: the few 8-byte words in which each differs from one already known.
 
 A block is one record for each frame. A record changes the frame before it, or a *scene*,
-which is a whole frame kept in the file's dictionary. A block's first record names a scene.
+which is a whole picture kept in the file's dictionary. A block's first record names a scene.
 
     fills       if the record starts with 0xFF, which no widths are: a count in 1 byte, then for
                 each a 2-byte offset in the frame, a 1-byte length, and the byte to repeat there.

@@ -13,7 +13,12 @@ from offline_replay.storage.adler import adler32
 from offline_replay.storage.frame_store import FrameStore
 from offline_replay.storage.frames import PackedFrames
 from offline_replay.storage.patch_encoder import PatchEncoder
-from offline_replay.storage.patches import PatchDictionary, apply_record, skip_to_scene
+from offline_replay.storage.patches import (
+    PatchDictionary,
+    apply_record,
+    skip_to_scene,
+    split_dictionary,
+)
 from tests.handmade import flip_bit
 from tests.storage.scenes import arcade, horizon, stored
 
@@ -88,12 +93,25 @@ def worn_encoder(size, block_rows):
 def test_both_decoders_give_the_frames_back(size, rows, block_rows, seed):
     frames = changing_frames(np.random.default_rng(seed), rows, size)
     encoder = (worn_encoder if seed % 2 else PatchEncoder)(size, block_rows)
+    if seed % 3:
+        encoder.learn_scenes([frames])
     cut = rows // 2 // block_rows * block_rows
     blocks = encoder.encode(frames[:cut]) + encoder.encode(frames[cut:])
     content = encoder.dictionary()
     dictionary = PatchDictionary(content, size)
     assert b"".join(dictionary.decode(block, block_rows) for block in blocks) == frames.tobytes()
     assert b"".join(naive_decode(block, content, size)[0] for block in blocks) == frames.tobytes()
+
+
+def test_a_scene_is_the_background_without_its_sprites(tmp_path):
+    rng = np.random.default_rng(0)
+    background = rng.integers(0, 256, 7056, np.uint8)
+    frames = np.tile(background, (400, 1))
+    for frame in frames:
+        frame[rng.integers(7056, size=40)] = 0
+    content = cache.ensure_packed(stored(tmp_path / "frames.gz", frames).source).dictionary()
+    blank, scene = split_dictionary(content, 7056)[0].view(np.uint8)
+    assert not blank.any() and np.array_equal(scene, background)
 
 
 def test_the_largest_frames_and_a_full_dictionary():
@@ -187,7 +205,7 @@ def test_a_dictionary_of_an_impossible_size_is_refused(content):
         PatchDictionary(content, 512)
 
 
-@pytest.mark.parametrize("size", [1, 31, 4096, 4097, 70_000])
+@pytest.mark.parametrize("size", [1, 31, 255, 256, 257, 4096, 70_001, 16 << 20])
 def test_the_checksum_is_zlibs(size):
     for data in (np.full(size, 255, np.uint8), np.random.default_rng(0).bytes(size)):
         data = np.frombuffer(data, np.uint8)
