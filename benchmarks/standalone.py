@@ -64,7 +64,7 @@ def deviations(counts: np.ndarray, weights: np.ndarray) -> str:
     return f"{(((counts - expected) ** 2 / expected).sum() - freedom) / (2 * freedom) ** 0.5:+.1f}"
 
 
-def measure(path: Path, batches: int, open_files: int) -> dict[str, str]:
+def measure(path: Path, one_run: Path, batches: int, open_files: int) -> dict[str, str]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(USUAL_OPEN_FILES, open_files), open_files))
     started = time.perf_counter()
     dataset = open_dataset(path)
@@ -75,12 +75,17 @@ def measure(path: Path, batches: int, open_files: int) -> dict[str, str]:
     started = time.perf_counter()
     drawn = np.concatenate([source.sample(32).indices for _ in range(batches)])
     drawing = time.perf_counter() - started
-    before, started = resource.getrusage(resource.RUSAGE_SELF), time.perf_counter()
+    before = resource.getrusage(resource.RUSAGE_SELF)
     for _ in range(TIMED):
         source.sample(32)
-    batch = 1e6 * (time.perf_counter() - started) / TIMED
     after = resource.getrusage(resource.RUSAGE_SELF)
     kernel, user = after.ru_stime - before.ru_stime, after.ru_utime - before.ru_utime
+    private, held = private_megabytes(), psutil.Process().num_fds()
+    peer = open_dataset(one_run).transitions(seed=0)
+    for _ in range(batches):
+        peer.sample(32)
+    calls = {"this": lambda: source.sample(32), "one run": lambda: peer.sample(32)}
+    times = workbench.microseconds(calls, rounds=15)
     checkpoints = dataset.checkpoints
     rows, files = checkpoints[0].rows, len(checkpoints)
     by_file = np.bincount(drawn // rows, minlength=files)
@@ -94,11 +99,12 @@ def measure(path: Path, batches: int, open_files: int) -> dict[str, str]:
         "Open, to the first batch": f"{first:.2f} s",
         "Peak memory until then, mapped pages included": f"{peak:,.0f} MB",
         f"The first {batches:,} batches, which check the columns": f"{drawing:.1f} s",
-        "Private memory after them": f"{private_megabytes():,.0f} MB",
-        "µs a batch of 32 after them": f"{batch:.0f}",
+        "Private memory after them": f"{private:,.0f} MB",
+        "µs a batch of 32 after them": f"{times['this']:.0f}",
+        "Times one run's, taking turns with it": f"{times['this'] / times['one run']:.2f}",
         "Page faults a batch": f"{(after.ru_minflt - before.ru_minflt) / TIMED:.0f}",
         "The kernel's share of that time": f"{kernel / (kernel + user):.0%}",
-        "Open files": str(psutil.Process().num_fds()),
+        "Open files": str(held),
         "Checkpoints drawn from": f"{np.count_nonzero(by_file):,}",
         "Draws by checkpoint, standard deviations from uniform": deviations(
             by_file, np.array([checkpoint.steps for checkpoint in checkpoints])
@@ -124,8 +130,10 @@ def main() -> None:
     print_table("Packing a checkpoint, on one core", header, [in_new_process(pack, root)])
     link(root, args.game, args.runs)
     paths = (root / "linked" / args.game / "1", root / "linked")
-    in_new_process(measure, paths[0], 10, args.open_files)  # so that Numba has compiled
-    one, all_ = (in_new_process(measure, path, args.batches, args.open_files) for path in paths)
+    in_new_process(measure, paths[0], paths[0], 10, args.open_files)  # so that Numba has compiled
+    one, all_ = (
+        in_new_process(measure, path, paths[0], args.batches, args.open_files) for path in paths
+    )
     rows = [[name, one[name], all_[name]] for name in one]
     title = "Standalone files: links to two checkpoints, in a warm page cache"
     print_table(title, ["", "One run", f"{args.runs} runs"], rows)
