@@ -17,6 +17,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -24,6 +25,7 @@ from PIL import Image
 from benchmarks import workbench
 from benchmarks.recordings import recorded
 from offline_replay import download
+from offline_replay.convert.unplugged import importing
 from tests import unplugged_shards as shards
 
 LONGEST_EPISODE = 27_000
@@ -71,16 +73,22 @@ def mirror_of(root: Path) -> Iterator[str]:
             process.join()
 
 
-def measure(game: str, out: Path, url: str, workers: int) -> tuple[float, float, float]:
-    """Frames a second, the process's peak megabytes, and packed bytes a frame."""
+def measure(game: str, out: Path, url: str, workers: int) -> tuple[float, float, float, float]:
+    """Frames a second, peak megabytes, packed bytes a frame, and the emulator's check's seconds.
+
+    That check is made once, however much is downloaded, so it is timed apart.
+    """
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
     runs = range(1, workers + 1)
-    report = download(game, out, runs=runs, suffixes=0, mirror=url, workers=workers)
+    with mock.patch.object(importing, "_warn_if_the_emulator_disagrees") as put_off:
+        report = download(game, out, runs=runs, suffixes=0, mirror=url, workers=workers)
     seconds = time.perf_counter() - started
+    importing._warn_if_the_emulator_disagrees(*put_off.call_args.args)
+    checking = time.perf_counter() - started - seconds
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     shutil.rmtree(out)
-    return report.steps / seconds, workbench.peak_megabytes(), size / report.steps
+    return report.steps / seconds, workbench.peak_megabytes(), size / report.steps, checking
 
 
 def pillow_rate(work_dir: Path, game: str, recorded_steps: int) -> float:
@@ -107,11 +115,11 @@ def main() -> None:
         root = build_shards(args.work_dir, game, args.recorded_steps, args.steps)
         with workbench.on_cores(2), mirror_of(root) as url:
             # One worker goes first, and compiles the loops if need be.
-            _, peak_of_one, _ = workbench.in_new_process(measure, game, out, url, 1)
-            rate, peak, size = workbench.in_new_process(measure, game, out, url, SHARDS)
+            _, peak_of_one, _, _ = workbench.in_new_process(measure, game, out, url, 1)
+            rate, peak, size, checking = workbench.in_new_process(measure, game, out, url, SHARDS)
         peer = 2 * pillow_rate(args.work_dir, game, args.recorded_steps)
         shard_size = next((root / game).iterdir()).stat().st_size / args.steps
-        figures = (rate, peer, peak_of_one, peak, shard_size, size)
+        figures = (rate, peer, peak_of_one, peak, shard_size, size, checking)
         rows.append([game, *(f"{figure:,.0f}" for figure in figures)])
     header = [
         "Game",
@@ -121,6 +129,7 @@ def main() -> None:
         "Peak MB, two workers",
         "Shard bytes a frame",
         "Packed bytes a frame",
+        "Seconds of the emulator's check",
     ]
     title = f"Downloading {SHARDS} shards of {args.steps:,} frames on two cores"
     workbench.print_table(title, header, rows)

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,12 @@ def write_grids(folder: Path) -> Path:
     return folder
 
 
+def best_by_turns(measure: Callable[[Any], Any], sides: Sequence[Any]) -> list[Any]:
+    """Each side's higher rates of two turns. The second round is backwards, against drift."""
+    first = [measure(side) for side in sides]
+    return list(np.maximum(first, [measure(side) for side in reversed(sides)][::-1]))
+
+
 def main() -> None:
     parser = workbench.parser(__doc__)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every length")
@@ -194,21 +201,25 @@ def main() -> None:
                     add_row(f"{unit} for {work}", RELEASE, theirs, ours, theirs / ours)
         if "evaluation" in args.rows:
             with workbench.on_cores(2):
-                theirs, ours = (evaluation_rate(tree, pong, scaled(48)) for tree in trees)
+                theirs, ours = best_by_turns(lambda t: evaluation_rate(t, pong, scaled(48)), trees)
             work = "Evaluation steps a second, Nature network, two cores"
             add_row(work, RELEASE, theirs, ours, ours / theirs)
         if "minatar" in args.rows:
             grids = write_grids(Path(scratch, "grids"))
             with workbench.on_cores(1):
-                theirs, ours = (update_rate(t, grids, "dqn", MINATAR, scaled(4000)) for t in trees)
                 ema = [*MINATAR, "FixedReplayRunner.target_ema = 0.005"]
-                soft = update_rate(ROOT, grids, "dqn", ema, scaled(4000))
+                theirs, ours, soft = best_by_turns(
+                    lambda side: update_rate(side[0], grids, "dqn", side[1], scaled(4000)),
+                    [(trees[0], MINATAR), (ROOT, MINATAR), (ROOT, ema)],
+                )
             work = "Updates a second, MinAtar-sized network, one core"
             add_row(work, RELEASE, theirs, ours, ours / theirs)
             add_row("The same with target_ema", "hard syncs", ours, soft, soft / ours)
         if "nature" in args.rows:
             with workbench.on_cores(2):
-                theirs, ours = (update_rate(tree, pong, "cql", [], scaled(200)) for tree in trees)
+                theirs, ours = best_by_turns(
+                    lambda tree: update_rate(tree, pong, "cql", [], scaled(200)), trees
+                )
             add_row(
                 "CQL's updates a second, Nature network, two cores",
                 RELEASE,
@@ -218,8 +229,9 @@ def main() -> None:
             )
     if "d3rlpy" in args.rows:
         with workbench.on_cores(2):
-            peer = workbench.in_new_process(d3rlpy_cql_rates, pong, scaled(200), scaled(4))
-            own = our_cql_rates(pong, scaled(200), scaled(16))
+            sides = [(d3rlpy_cql_rates, pong, scaled(200), scaled(4))]
+            sides += [(our_cql_rates, pong, scaled(200), scaled(16))]
+            peer, own = best_by_turns(lambda side: workbench.in_new_process(*side), sides)
         theirs, ours = iteration_minutes(*peer), iteration_minutes(*own)
         work = "Minutes of a published CQL iteration, from the next two rows, two cores"
         add_row(work, "d3rlpy", theirs, ours, theirs / ours)
