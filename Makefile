@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-# The workers fill the cores, so idle BLAS threads would only spin.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 PEERS := build/peers
 
 .PHONY: demo test test-fast check-install install lint bench bench-full minatar constraints
@@ -10,9 +9,7 @@ PEERS := build/peers
 demo: .venv/.product
 	$(BIN)/offline-replay demo $(ARGS)
 
-# Compiled first, for the many child processes, which may not be allowed to keep bytecode.
 test: install
-	$(BIN)/python -m compileall -q offline_replay
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,NUMBA_BOUNDSCHECK=1 $(PYTEST) tests/storage/test_frame_store.py tests/storage/test_patches.py)
 
