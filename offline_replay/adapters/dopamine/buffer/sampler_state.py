@@ -46,7 +46,10 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
 
 def read_state(path: Path) -> dict[str, Any]:
     remedy = "Delete this iteration's checkpoint files, to resume from the one before"
-    with explaining(path, "the sampler's state is damaged", remedy), np.load(path) as archive:
+    with (
+        explaining(path, "the sampler's state is damaged", remedy),
+        np.load(path, allow_pickle=False) as archive,
+    ):
         arrays: dict[str, Any] = dict(archive)
         text = str(arrays.pop("json").item())
     return arrays | FORMAT.parse(text, path, remedy)
