@@ -135,7 +135,11 @@ def test_the_manuals_recipe_conditions_on_the_best_scores(copy):
     page = (Path(__file__).parents[2] / "docs/resimulating.md").read_text()
     names = {"open_dataset": lambda _: open_dataset(copy)}
     exec(page.split("-->\n```python")[1].split("```")[0], names)
-    assert names["batch"].returns_to_go.max() == np.nanmax(true_scores())
+    windows = names["scored"].best_episodes(fraction=0.5).sequences(30, fields=["returns_to_go"])
+    every = windows[:].returns_to_go
+    assert every.max() == np.nanmax(true_scores())
+    drawn = names["batch"].returns_to_go
+    assert len(drawn) == 64 and set(map(tuple, drawn)) <= set(map(tuple, every))
 
 
 def test_returns_are_scores_where_the_rewards_are_the_tasks_own(cartpole):
