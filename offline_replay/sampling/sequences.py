@@ -17,7 +17,7 @@ from offline_replay.sampling.records import free_names
 from offline_replay.sampling.source import BatchSource, Position
 from offline_replay.sampling.steps import BASE, FILE, LENGTH, index_of
 from offline_replay.system.arrays import Array
-from offline_replay.system.compiled import compiled
+from offline_replay.system.compiled import address_of, compiled
 
 # Returns-to-go are kept for every 64th row only, and worked out from there for each window.
 _SPACING = 64
@@ -171,7 +171,7 @@ def _fill_anchors(
         total = np.zeros(len(reward))
         for step in range(span[LENGTH] - 1, -1, -1):
             index = index_of(span, step)
-            read_row(places, span[FILE], index - span[BASE], reward)
+            read_row(places, span[FILE], index - span[BASE], address_of(reward))
             for part in range(len(reward)):
                 total[part] = min(max(reward[part], -clip), clip) + gamma * total[part]
                 if index % _SPACING == 0:
@@ -199,7 +199,7 @@ def _window_returns(
             is_end = known == span[LENGTH]
             total[part] = 0 if is_end else anchors[index_of(span, known) // _SPACING, part]
         for step in range(known - 1, max(first, 0) - 1, -1):
-            read_row(places, span[FILE], index_of(span, step) - span[BASE], reward)
+            read_row(places, span[FILE], index_of(span, step) - span[BASE], address_of(reward))
             for part in range(len(reward)):
                 total[part] = min(max(reward[part], -clip), clip) + gamma * total[part]
                 if step < first + length:

@@ -26,7 +26,7 @@ from offline_replay.sampling.steps import (
     spans_of,
 )
 from offline_replay.system.arrays import Array
-from offline_replay.system.compiled import compiled
+from offline_replay.system.compiled import address_of, compiled
 
 FIELDS = (
     *("state", "action", "reward", "next_state"),
@@ -110,7 +110,8 @@ class Transitions(BatchSource):
         while True:
             unplaced, stacks, episodes, distances, indices, actions, rewards, terminal = _plan(
                 items, steps.arrays, self._reads_on, *goals, self.options.stack_size,
-                self._horizon, action.places, action.blank, reward.places, reward.blank,
+                self._horizon, action.places, action.blank.nbytes,
+                reward.places, reward.blank.nbytes,
             )  # fmt: skip
             if not len(unplaced):
                 break
@@ -122,6 +123,8 @@ class Transitions(BatchSource):
             action.as_stored(actions, (2, count)),
             reward.as_stored(rewards, (self._horizon + 1, count)),
         )
+        if reward.has_read_floats:  # As Dopamine's sum does, this turns -0.0 into 0.0.
+            rewards[0] += 0
         if self.options.clip_rewards or self.options.full_action_set:
             self._as_asked("action", actions, stacks[:, :2, -1].T, episodes)
             self._as_asked("reward", rewards, indices, episodes)
@@ -162,9 +165,9 @@ def _plan(
     depth: int,
     horizon: int,
     action_places: Array,
-    no_action: Array,
+    action_bytes: int,
     reward_places: Array,
-    no_reward: Array,
+    reward_bytes: int,
 ) -> tuple[Array, Array, Array, Array, Array, Array, Array, Array]:
     """The rows of the stacks, and the small fields. First come the files that were not placed.
 
@@ -175,14 +178,14 @@ def _plan(
     stacks, episodes = np.full((count, states, depth), -1), episodes_of(items, steps[0])
     spans, distances = spans_of(episodes, steps), np.empty(count, np.int32)
     indices, unplaced = np.empty(count, np.int64), np.empty(count, np.int64)
-    actions = np.zeros((2, count, len(no_action)), no_action.dtype)
-    rewards = np.zeros((horizon + 1, count, len(no_reward)), no_reward.dtype)
+    actions = np.zeros((2, count, action_bytes), np.uint8)
+    rewards = np.zeros((horizon + 1, count, reward_bytes), np.uint8)
     terminal, missing = np.empty(count, np.uint8), 0
     for row in range(count):  # Each column's row is far from the caches in a large dataset.
         span = spans[row]
         slot = index_of(span, items[row] - span[ITEM_OF_STEP_0]) - span[BASE]
-        prefetch_row(action_places, span[FILE], slot, no_action)
-        prefetch_row(reward_places, span[FILE], slot, no_reward)
+        prefetch_row(action_places, span[FILE], slot)
+        prefetch_row(reward_places, span[FILE], slot)
     for row in range(count):
         span = spans[row]
         step, file, base = items[row] - span[ITEM_OF_STEP_0], span[FILE], span[BASE]
@@ -198,12 +201,14 @@ def _plan(
                     stacks[row, stack, depth - 1 - age] = index_of(span, newest - age)
         if states == 3:
             distances[row] = choose_goal(stacks[row, 2], span, step, goal_ratio, key, row)
-        read_row(action_places, file, indices[row] - base, actions[0, row])
+        action = address_of(actions) + row * action_bytes
+        reward = address_of(rewards) + row * reward_bytes
+        read_row(action_places, file, indices[row] - base, action)
         for ahead in range(arrival - step):
-            read_row(reward_places, file, index_of(span, step + ahead) - base, rewards[ahead, row])
-        for part in range(len(no_reward)):  # As Dopamine's sum does, this turns -0.0 into 0.0.
-            rewards[0, row, part] += no_reward[part]
+            slot = index_of(span, step + ahead) - base
+            read_row(reward_places, file, slot, reward + ahead * count * reward_bytes)
         if stacks[row, 1, -1] >= 0:
-            read_row(action_places, file, stacks[row, 1, -1] - base, actions[1, row])
-            read_row(reward_places, file, stacks[row, 1, -1] - base, rewards[horizon, row])
+            slot = stacks[row, 1, -1] - base
+            read_row(action_places, file, slot, action + count * action_bytes)
+            read_row(reward_places, file, slot, reward + horizon * count * reward_bytes)
     return unplaced[:missing], stacks, episodes, distances, indices, actions, rewards, terminal

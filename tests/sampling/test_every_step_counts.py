@@ -122,6 +122,15 @@ def test_rewards_of_any_type_are_clipped_and_discounted(dtype, tmp_path):
     assert dataset.sequences(3, 1, clip_rewards=True)[0].returns_to_go.tolist() == [3, 2, 1]
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_reward_of_minus_zero_is_summed_to_zero_but_kept_as_the_next_reward(dtype, tmp_path):
+    with ReplayWriter(tmp_path, stack_size=1, dtypes={"reward": dtype}) as writer:
+        writer.add_episode(np.ones((3, 2), "f4"), np.ones(3, int), np.array([-0.0, -0.0, -1]))
+    batch = open_dataset(tmp_path).transitions(1)[:]
+    assert np.signbit(batch.reward).tolist() == [False, False, True]
+    assert np.signbit(batch.next_reward).tolist() == [True, True, False]
+
+
 def test_games_and_their_ids_follow_a_filter(tmp_path):
     for game in ("Breakout", "Pong", "Qbert"):
         numbered(tmp_path / game, [(3, True)], game=game)
