@@ -32,7 +32,7 @@ from offline_replay.formats.metadata import PUBLIC_MARK
 from offline_replay.formats.reward_rows import ends_in_garbage
 from offline_replay.formats.web import without_credentials
 from offline_replay.formats.writing.publishing import as_path
-from offline_replay.system.extras import import_extra
+from offline_replay.system.extras import import_extra, let_tensorflows_memory_grow
 from offline_replay.system.progress import progress_bar
 
 SOURCE = "RLDS"
@@ -192,6 +192,7 @@ class _Reader:
         self._place = RewardPlacer(rewards)
         self._pick_columns = pick_columns
         self._rewards_dropped = self._empty_episodes = 0
+        let_tensorflows_memory_grow()
         self._tfds = import_extra("tensorflow_datasets", "rlds")
         with self._explaining_failure(), _without_the_public_bucket():
             self._builder = self._tfds.builder_from_directory(str(path))

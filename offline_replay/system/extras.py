@@ -1,6 +1,7 @@
 """Optional dependencies."""
 
 import importlib
+import os
 from types import ModuleType
 
 from offline_replay.errors import MissingExtraError
@@ -25,3 +26,8 @@ def import_opencv() -> ModuleType:
             f"Dopamine needs OpenCV, which cannot be imported ({error}). Run: pip uninstall -y "
             "opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
         ) from error
+
+
+def let_tensorflows_memory_grow() -> None:
+    """Its first op would otherwise take nearly all of every GPU, and leave JAX none."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -1,6 +1,7 @@
 """Imports of datasets that TensorFlow Datasets itself wrote."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -137,6 +138,12 @@ def test_published_rewards_can_be_kept_and_the_uninitialised_row_never_is(tfds, 
     assert found == [([0, 1, 1, 0], True), ([0, 1, 0], False)]
     with pytest.raises(DatasetError, match="imported with --rewards=published"):
         import_rlds(source, tmp_path / "out")
+
+
+def test_tensorflow_is_told_not_to_take_a_whole_gpu(ordered, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
+    import_rlds(ordered, tmp_path)
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
 
 
 def test_packed_files_can_be_written(ordered, tmp_path):

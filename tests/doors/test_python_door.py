@@ -294,7 +294,12 @@ train("light", ["dqn", "cartpole"], ["JaxDQNAgent.gamma = 0.5"], **brief)
 assert "tensorflow" not in sys.modules and gin.query_parameter("JaxDQNAgent.gamma") == 0.5
 if sys.argv[1] == "runner":  # The real classes take over what is bound.
     from offline_replay import FixedReplayRunner
+    from tensorflow.python.eager import context
+    tf, gpu = context.context(), context.PhysicalDevice("/physical_device:GPU:9", "GPU")
+    tf.list_physical_devices()
+    tf._visible_device_list.append(gpu)
     assert FixedReplayRunner("shell")._agent.gamma == 0.5
+    assert not tf.get_visible_devices("GPU")  # A JAX agent hides it before TensorFlow starts.
 else:
     train("own", ["dqn", "cartpole"], ["import theirs"], **brief)
 """

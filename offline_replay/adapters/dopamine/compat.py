@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offline_replay.errors import MissingExtraError, UsageError
-from offline_replay.system.extras import import_opencv
+from offline_replay.system.extras import import_opencv, let_tensorflows_memory_grow
 
 _NOTICE = re.compile(rb"^I0000 |before absl::InitializeLog|distutils|^To enable the following")
 _UPGRADE = "Run: pip install --upgrade dopamine-rl"
@@ -48,8 +48,7 @@ def repair() -> None:
             f"release you can read data and use FixedReplayBuffer, but not train. {_UPGRADE}"
         )
     _prefer_keras_2()
-    # Every agent writes summaries with TensorFlow, which would take a whole GPU at its first op.
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    let_tensorflows_memory_grow()
     import_opencv()
     _stand_in_for_baselines()
     with quiet_imports():
@@ -73,6 +72,17 @@ def repair_tensorflow_agents() -> None:
         tf.get_logger().setLevel("ERROR")  # All that these agents call is deprecated.
     # Rainbow makes a tensor before its base class turns graph mode on.
     tf.compat.v1.disable_v2_behavior()
+
+
+def hide_gpus_from_tensorflow() -> None:
+    """Call before a JAX agent is built, which only writes its summaries with TensorFlow.
+
+    A TensorFlow agent still finds the GPUs, because its session has a configuration of its own.
+    """
+    import tensorflow as tf
+
+    with contextlib.suppress(RuntimeError):  # The user's own code has already used them.
+        tf.config.set_visible_devices([], "GPU")
 
 
 def forget_tensorflow_agents() -> None:

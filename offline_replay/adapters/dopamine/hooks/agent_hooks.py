@@ -148,6 +148,7 @@ def _wrapper(agent: Any, offline: Offline | None) -> Any:
 
 
 def _init_jax(agent: Any, init: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
+    compat.hide_gpus_from_tensorflow()
     offline = current_offline.get()
     if offline and not _is_served(agent) and kwargs.get("seed") is None:
         kwargs["seed"] = agent_buffer.seed_for(offline)
