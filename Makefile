@@ -10,6 +10,7 @@ demo: .venv/.product
 	$(BIN)/offline-replay demo $(ARGS)
 
 test: install
+	$(BIN)/python -m compileall -q offline_replay
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,NUMBA_BOUNDSCHECK=1 $(PYTEST) tests/storage/test_frame_store.py tests/storage/test_patches.py)
 

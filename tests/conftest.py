@@ -1,13 +1,13 @@
 import gc
 import os
 from importlib.metadata import version
-from pathlib import Path
 
 import gin
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.training.runs import recorded
+import tests.startup.sitecustomize  # noqa: F401
+from tests.training.runs import ROOT, recorded
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,7 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Many tests and their child processes compile the same few networks.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / "build/jax"))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 # They run each for a few steps, so compiling quickly matters more than quick code. The test of
 # training without TensorFlow, `make demo` and `make check-install` keep XLA's own settings.
@@ -24,7 +24,12 @@ if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that its relea
     QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
     QUICK_COMPILER += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
-gc.set_threshold(50_000)  # The frameworks leave millions of objects for each collection to visit.
+PATHS = [str(ROOT / "tests/startup"), str(ROOT), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What was imported stays, so no later collection need visit it.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -53,7 +53,7 @@ def train_command(base_dir, data, files, *bindings):
 
 
 def python(*arguments, cwd=None, **variables):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+    environment = os.environ | variables
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd)
 

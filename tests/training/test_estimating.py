@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from offline_replay import (
     BC,
@@ -58,7 +59,7 @@ def log_corridor(folder, ends, limit):
             cells, actions, rewards = map(np.array, zip(*steps, strict=True))
             marks = {"terminated": ended, "has_start": is_whole, "has_end": is_whole or ended}
             writer.add_episode(np.eye(CELLS, dtype=np.float32)[cells], actions, rewards, **marks)
-    return open_dataset(folder)
+    return open_dataset(folder, storage="memory")  # It is read four million times.
 
 
 def always(action):
@@ -93,8 +94,6 @@ def test_the_policy_is_followed_in_the_next_state_and_from_real_starts(tmp_path)
 
 
 def test_a_pytorch_modules_choices_stand_at_their_own_steps(tmp_path):
-    torch = pytest.importorskip("torch")
-
     class Newest(torch.nn.Module):
         def forward(self, states):
             return states[:, 0, -1].long()

@@ -52,7 +52,6 @@ def write(folder, tracer, given):
 
 def test_ctrl_c_at_any_line_keeps_every_step_that_was_taken(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "_BUFFER_BYTES", 30)  # two steps
-    monkeypatch.setattr(os, "fsync", lambda file: None)
     at_exit = []
     monkeypatch.setattr(atexit, "register", at_exit.append)
     counter = Interrupter(-1)
