@@ -13,6 +13,8 @@ from pathlib import Path
 import gin
 import numpy as np
 
+from tests.chance import seed_everything
+
 COMMON = """
 import offline_replay.adapters.online_logging
 import dopamine.discrete_domains.gym_lib
@@ -55,6 +57,7 @@ def live(framework, base_dir, dies):
 
     if framework == "tf":
         compat.repair_tensorflow_agents()
+    seed_everything(f"{framework} {dies}")
     gin.parse_config(AGENTS[framework])
     runner = run_experiment.create_runner(str(base_dir))
     agent = runner._agent

@@ -15,6 +15,7 @@ import offline_replay
 from offline_replay import train
 from offline_replay.cli.main import VERBS, main, parse_arguments
 from tests import atari_head_trials as trials
+from tests.chance import seed_everything
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -96,6 +97,7 @@ def _enter(folder, environment, function, argument):
     os.environ.update(environment)
     sys.path.insert(0, str(folder))
     multiprocessing.set_start_method(None, force=True)  # as in a user's process
+    seed_everything(str(argument))
     function(argument)
 
 

@@ -15,6 +15,7 @@ from dopamine.discrete_domains import run_experiment
 
 import tests.training.user_agents  # noqa: F401
 from offline_replay import FixedReplayBuffer, OfflineReplayError
+from tests.chance import seed_everything
 
 
 @gin.configurable
@@ -47,6 +48,8 @@ def mixed_state(memory):
 
 def launch(base_dir, bindings):
     tf.compat.v1.reset_default_graph()
+    seed_everything("launcher")
+    tf.compat.v1.set_random_seed(np.random.randint(1 << 31))
     gin.clear_config()
     run_experiment.load_gin_configs([], bindings)
     runner = subclass_runner(base_dir)
