@@ -40,6 +40,7 @@ from offline_replay.system.compiled import (
 NAMES_SCENE, MIN_BITS, LONG_COUNT, LITERAL_BYTES = 0x80, 3, 255, 6
 HAS_FILLS, FILL_BYTES = 0xFF, 4
 MAX_GAP_BITS = MIN_BITS + 7
+_PIECE = 128  # bytes. A copy of a fixed size is inlined, and beats memcpy's string instruction.
 
 
 def split_dictionary(content: bytes, row_bytes: int) -> tuple[Array, Array]:
@@ -153,7 +154,9 @@ def apply_record(
     if before == 0 or record.following == 0 or 1 << record.word_bits > load64(dictionary + 8):
         return 0
     if before != frame:
-        copy(frame, before, row_bytes)
+        for start in range(0, row_bytes, _PIECE):
+            offset = min(start, row_bytes - _PIECE)  # the last piece overlaps the one before
+            copy(frame + offset, before + offset, _PIECE)
     for fill in range(record.fills):
         address = record.first_fill + fill * FILL_BYTES
         length = load8(address + 2)
