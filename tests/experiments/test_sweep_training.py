@@ -20,8 +20,9 @@ Runner.training_steps = 16
 Runner.evaluation_steps = 20
 """
 # A user's module in the working folder. It kills the first process that saves iteration 1.
+# The sweep imports it too, in pytest's own process, which it must leave alone.
 SUDDEN_DEATH = """
-import os, pathlib, signal
+import os, pathlib, signal, sys
 
 mkdir = pathlib.Path.mkdir
 
@@ -31,7 +32,8 @@ def mkdir_or_die(path, *arguments, **options):
         os.kill(os.getpid(), signal.SIGKILL)
     mkdir(path, *arguments, **options)
 
-pathlib.Path.mkdir = mkdir_or_die
+if sys.argv[1:2] == ["train"]:
+    pathlib.Path.mkdir = mkdir_or_die
 """
 SWEEP = ["sweep", "--base_dir=out", "--replay_dir=data", "--configs=dqn+cartpole+tiny.gin"]
 RUNS = Path("out/CartPole-v1/dqn+cartpole+tiny")
