@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from offline_replay.credentials import without_credentials
-from offline_replay.datasets import driver, export_folder, shard_writer
+from offline_replay.datasets import export_folder, output_folder, shard_writer
 from offline_replay.datasets.minari_writing import write_minari
+from offline_replay.datasets.suffix_writing import writing_suffix
 from offline_replay.errors import UsageError, require_flags, require_one_of, warn
 from offline_replay.replay.episodes.action_sets import ActionSet
 from offline_replay.replay.episodes.checkpoint import Checkpoint, Schema
@@ -23,6 +24,7 @@ from offline_replay.storage.formats.layouts.layout import CORE_COLUMNS
 from offline_replay.storage.formats.metadata import PARTIAL_DOWNLOAD, PUBLIC_MARK, Metadata
 from offline_replay.storage.formats.reward_rows import EARNED, PUBLISHED, UNKNOWN
 from offline_replay.storage.formats.writing import publishing
+from offline_replay.storage.formats.writing.options import check_options
 from offline_replay.storage.formats.writing.suffix_files import overfills
 from offline_replay.storage.formats.writing.writer import add_record
 from offline_replay.system.progress import progress_bar
@@ -30,8 +32,8 @@ from offline_replay.system.progress import progress_bar
 FORMATS = ("dopamine", "packed", "shards", "minari")
 _FORMATS_OF_OPTION = {
     "shards": ("shards",),
-    "rows_per_suffix": driver.FORMATS,
-    "stack_size": driver.FORMATS,
+    "rows_per_suffix": output_folder.FORMATS,
+    "stack_size": output_folder.FORMATS,
     "num_actions": ("minari",),
 }
 # Settings that count a file's content, or let an import or a recording go on with it. Any other is
@@ -120,7 +122,7 @@ def export(
             folder = root
             if len(games) > 1:
                 folder = root / name
-            if format in driver.FORMATS:
+            if format in output_folder.FORMATS:
                 game.write_checkpoints(folder, format, rows_per_suffix, stack_size)
             elif format == "shards":
                 game.write_shards(folder, shards or 1)
@@ -215,7 +217,7 @@ class _GameExport:
         folder = run
         if format == "dopamine":
             folder = run / "replay_logs"
-        with driver.writing_suffix(
+        with writing_suffix(
             folder,
             suffix,
             format,
@@ -362,7 +364,7 @@ def _named(
 
 def _check_options(format: str, **options: int | None) -> None:
     require_one_of("format", format, FORMATS)
-    driver.check_options(**options)
+    check_options(**options)
     for name, value in options.items():
         formats = _FORMATS_OF_OPTION[name]
         if value is not None and format not in formats:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.column_picker import ColumnPicker
 from offline_replay.datasets.minari_atari import Emulator, preprocessed
 from offline_replay.envs import played
@@ -23,7 +23,7 @@ from offline_replay.storage.formats import games
 from offline_replay.storage.formats.episode_record import EpisodeRecord
 from offline_replay.storage.formats.metadata import parse_metadata
 from offline_replay.storage.formats.reward_rows import EARNED
-from offline_replay.storage.formats.writing.options import given
+from offline_replay.storage.formats.writing.options import check_options, given
 from offline_replay.storage.formats.writing.publishing import as_path
 from offline_replay.system.extras import import_extra
 from offline_replay.system.progress import progress_bar
@@ -77,14 +77,14 @@ def import_minari(
         "stack_size": stack_size,
         "rows_per_suffix": given("rows_per_suffix", rows_per_suffix),
     }
-    driver.check_options(**options)
+    check_options(**options)
     require_flags(preprocess=preprocess, clip_rewards=clip_rewards)
     if clip_rewards is None:
         clip_rewards = preprocess
     clip_rewards = bool(clip_rewards)
     minari = import_extra("minari", "minari")
     path = _data_folder(source)
-    folder = driver.logs_folder(out_dir, path, format)
+    folder = output_folder.logs_folder(out_dir, path, format)
     text = (path / "metadata.json").read_bytes()
     with _explaining_failure(path):
         metadata = json.loads(text)
@@ -126,7 +126,7 @@ def _reuse_earlier_suffixes(output: driver.Output) -> None:
     for suffix in range(len(output.earlier)):
         if suffix not in output.earlier:
             cause = f"its suffix {suffix} is gone, and an import goes on only after its last"
-            raise DatasetError(output.folder, cause, driver.USE_ANOTHER_FOLDER)
+            raise DatasetError(output.folder, cause, output_folder.USE_ANOTHER_FOLDER)
         output.reuse(suffix)
     recipes = {suffix: settings["recipe"] for suffix, settings in output.earlier.items()}
     migrations.warn_of_missing_digests(output.folder, recipes)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.export import export_suffix
 from offline_replay.datasets.spooled_frames import SpooledFrames
 from offline_replay.envs import played, roms
@@ -150,7 +150,7 @@ def write_resimulated(
     with contextlib.ExitStack() as locks:
         for folder in sorted({job.folder for job in jobs}):
             suffixes = [job.part.checkpoints[0].suffix for job in jobs if job.folder == folder]
-            locks.enter_context(driver.taking_over(folder, "resimulate", suffixes))
+            locks.enter_context(output_folder.taking_over(folder, "resimulate", suffixes))
         task = functools.partial(_write, processes=processes)
         results = run_anywhere(task, jobs, "Resimulating", workers, scheduler, root)
     outcomes: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -224,7 +224,7 @@ def _write(
 
     with (
         writing_to(job.folder),
-        tempfile.TemporaryDirectory(prefix=driver.STAGING, dir=job.folder) as spool,
+        tempfile.TemporaryDirectory(prefix=output_folder.STAGING, dir=job.folder) as spool,
     ):
         results = _follow_all(job, Path(spool), processes, lambda steps: advance(steps, _FOLLOWING))
         outcomes = dict(collections.Counter(result.outcome for result in results))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.column_picker import ColumnPicker
 from offline_replay.datasets.unplugged.episodes import (
     EpisodesInOrder,
@@ -32,6 +32,7 @@ from offline_replay.storage.formats import games
 from offline_replay.storage.formats.episode_record import EpisodeRecord
 from offline_replay.storage.formats.metadata import PUBLIC_MARK
 from offline_replay.storage.formats.reward_rows import ends_in_garbage
+from offline_replay.storage.formats.writing.options import check_options
 from offline_replay.storage.formats.writing.publishing import as_path
 from offline_replay.system.extras import import_extra, let_tensorflows_memory_grow
 from offline_replay.system.progress import progress_bar
@@ -84,7 +85,7 @@ def import_rlds(
         DatasetError: The source is missing or damaged, or `out_dir` holds other data.
     """
     require_one_of("last_step", last_step, LAST_STEP)
-    driver.check_options(
+    check_options(
         stack_size=stack_size,
         rows_per_suffix=rows_per_suffix,
         game=game,
@@ -94,7 +95,7 @@ def import_rlds(
     check_rewards(rewards)
     names = _split_names(splits)
     path = _version_folder(source)
-    folder = driver.logs_folder(out_dir, path, format)
+    folder = output_folder.logs_folder(out_dir, path, format)
     reader = _Reader(path, last_step, rewards, ColumnPicker(path, observation_key, action_key))
     chosen = reader.choose(names)
     if reader.has_checkpoints and rows_per_suffix is not None:
@@ -126,7 +127,7 @@ def import_rlds(
         facts["rewards_clipped"] = True
     with driver.open_output(path, folder, format, SOURCE, recipe, chosen) as output:
         if reader.is_dqn_replay:
-            remedy = driver.USE_ANOTHER_FOLDER
+            remedy = output_folder.USE_ANOTHER_FOLDER
             migrations.refuse_first_rlds_atari_import(folder, output.earlier, remedy)
         migrations.warn_of_missing_digests(folder, output.earlier)
         with output.suffix_set(stack_size, settings=settings, **facts) as suffixes:
@@ -147,7 +148,7 @@ def _import_splits(
             continue
         if "content" in settings and settings["content"] != marks["content"]:
             cause = f"its suffix {suffix} was imported from other content"
-            raise DatasetError(output.folder, cause, driver.USE_ANOTHER_FOLDER)
+            raise DatasetError(output.folder, cause, output_folder.USE_ANOTHER_FOLDER)
         output.reuse(suffix)
         reused[suffix] = settings
 

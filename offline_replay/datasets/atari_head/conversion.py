@@ -18,7 +18,7 @@ from offline_replay.datasets.atari_head.archive import Archive, Trial
 from offline_replay.datasets.atari_head.frames import ImageSpool
 from offline_replay.datasets.atari_head.labels import FRAME_ID, Labels
 from offline_replay.datasets.atari_head.steps import PlannedEpisode, plan_episodes, projection
-from offline_replay.datasets.driver import Edge, Imported, ImportedStep
+from offline_replay.datasets.suffix_writing import Edge, Imported, ImportedStep
 from offline_replay.errors import DatasetError
 
 SOURCE = "Atari-HEAD (Zhang et al. 2019, CC BY 4.0)"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.atari_head import conversion
 from offline_replay.datasets.atari_head.archive import Archive, Trial
 from offline_replay.datasets.atari_head.frames import dopamine_frame
@@ -18,7 +18,7 @@ from offline_replay.errors import DatasetError, UsageError, require_flags, requi
 from offline_replay.storage import migrations
 from offline_replay.storage.formats import games
 from offline_replay.storage.formats.web import Client
-from offline_replay.storage.formats.writing.options import given
+from offline_replay.storage.formats.writing.options import check_options, given
 from offline_replay.storage.formats.writing.publishing import as_path
 from offline_replay.system.progress import progress_bar
 from offline_replay.system.resources import core_count
@@ -71,7 +71,7 @@ def import_atari_head(
         DatasetError: The source is missing or damaged, or `out_dir` holds other data.
     """
     require_one_of("trials", trials, TRIALS)
-    driver.check_options(
+    check_options(
         frame_skip=given("frame_skip", frame_skip),
         stack_size=given("stack_size", stack_size),
         url=given("url", url),
@@ -81,7 +81,7 @@ def import_atari_head(
     require_flags(all_phases=all_phases, bridge_gaps=bridge_gaps, skip_bad=skip_bad)
     if not (callable(frame_processor) and callable(reward_processor)):
         raise UsageError("frame_processor and reward_processor must be functions.")
-    folder = driver.logs_folder(out_dir, source, format)
+    folder = output_folder.logs_folder(out_dir, source, format)
     archive = Archive(_fetched(source, url))
     chosen = _choose(archive, trials)
     recipe = conversion.Recipe(
@@ -162,7 +162,7 @@ def _import_trial(
     if suffix in output.earlier:
         if not reader.is_source_of(trial, labels, output.earlier[suffix]):
             cause = f"its suffix {suffix} came from another version of trial {trial.stem.name}"
-            raise DatasetError(output.folder, cause, driver.USE_ANOTHER_FOLDER)
+            raise DatasetError(output.folder, cause, output_folder.USE_ANOTHER_FOLDER)
         output.reuse(suffix)
         return
     recipe = reader.recipe

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.jax_buffer.checkpoint_file import CheckpointFile
 from offline_replay.datasets.jax_buffer.unstacking import Unstacker
+from offline_replay.datasets.suffix_writing import Imported
 from offline_replay.errors import DatasetError, MissingFileError, UsageError, explaining, warn
 from offline_replay.storage.formats.writing import publishing
+from offline_replay.storage.formats.writing.options import check_options
 from offline_replay.system.progress import progress_bar
 
 SOURCE = "JAX agent's checkpoint"
@@ -47,8 +49,8 @@ def import_jax(
     Example:
         import_jax("runs/online_dqn/checkpoints", "data/Pong/1", game="Pong")
     """
-    driver.check_options(game=game, stack_size=stack_size)
-    folder = driver.logs_folder(out_dir, source, format)
+    check_options(game=game, stack_size=stack_size)
+    folder = output_folder.logs_folder(out_dir, source, format)
     path = _newest_file(source)
     recipe = {"content": driver.digest_of([path]), "game": game, "stack_size": stack_size}
     with driver.open_output(path, folder, format, SOURCE, recipe) as output:
@@ -73,7 +75,7 @@ def _import_buffer(
         settings = {"overwritten": file.overwritten}
         unstacker = Unstacker(file, first)
 
-        def steps() -> Iterator[driver.Imported]:
+        def steps() -> Iterator[Imported]:
             for item in unstacker.steps(itertools.chain([first], transitions)):
                 yield item
                 bar.update(file.bytes_read - bar.n)

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from offline_replay.datasets.driver import Edge, Imported, ImportedStep
 from offline_replay.datasets.jax_buffer.checkpoint_file import CheckpointFile, Step, Transition
+from offline_replay.datasets.suffix_writing import Edge, Imported, ImportedStep
 from offline_replay.errors import DatasetError
 from offline_replay.system.arrays import Array
 

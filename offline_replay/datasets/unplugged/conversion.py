@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import output_folder
 from offline_replay.datasets.unplugged.catalogue import Shard
 from offline_replay.datasets.unplugged.episodes import (
     EpisodesInOrder,
@@ -127,7 +127,7 @@ def require_same_content(shard: Shard, folder: Path, settings: Mapping[str, Any]
             records.skip_to_end()
     if records.checksum != settings["checksum"]:
         cause = f"its suffix {shard.suffix} was made from other data than {shard.location}"
-        raise DatasetError(folder, cause, driver.USE_ANOTHER_FOLDER)
+        raise DatasetError(folder, cause, output_folder.USE_ANOTHER_FOLDER)
 
 
 def _ending(location: Location, expected_size: int) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offline_replay.datasets import driver
+from offline_replay.datasets import driver, output_folder
 from offline_replay.datasets.unplugged import catalogue, conversion
 from offline_replay.datasets.unplugged.episodes import check_rewards
 from offline_replay.datasets.unplugged.reward_check import RewardCheck, require_agreement
@@ -17,6 +17,7 @@ from offline_replay.storage.formats.file_choice import Names, choose
 from offline_replay.storage.formats.location import Location
 from offline_replay.storage.formats.metadata import PARTIAL_DOWNLOAD
 from offline_replay.storage.formats.reward_rows import EARNED
+from offline_replay.storage.formats.writing.options import check_options
 from offline_replay.storage.formats.writing.publishing import local_folder
 from offline_replay.system.all_cores import OnProgress, run_on_all_cores
 from offline_replay.system.resources import available_memory, core_count
@@ -118,7 +119,7 @@ def import_unplugged(
         UsageError: An argument is not valid.
         DatasetError: The source is missing or damaged, or `out_dir` holds other data.
     """
-    driver.check_options(stack_size=stack_size, game=game)
+    check_options(stack_size=stack_size, game=game)
     place = _place("source", source)
     shards = choose(catalogue.at_hand(place, game), None, runs, suffixes)
     return _convert_all(
@@ -152,7 +153,7 @@ def _convert_all(
         local_source = source.path
     folders = {}
     for game, run in sorted({(shard.game, shard.run) for shard in shards}):
-        folders[game, run] = driver.logs_folder(root / game / run, local_source, "packed")
+        folders[game, run] = output_folder.logs_folder(root / game / run, local_source, "packed")
     for folder in folders.values():
         require_in_view(folder, root)
     command = "import"
