@@ -56,7 +56,10 @@ def _register_subclass(base: type, selector: str) -> list[str]:
 
     If a notebook has defined the class again, the new one takes the name over.
     """
+    class_name = selector.rpartition(".")[2]
     for kind in _subclasses(base):
+        if not kind.__qualname__.endswith(class_name):  # Gin asks for every name that it meets.
+            continue
         name = f"{kind.__module__}.{kind.__qualname__}"
         is_current = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
         is_known = kind in gin.config._INVERSE_REGISTRY
