@@ -47,7 +47,7 @@ def from_arrays(arrays: Mapping[str, Array], like: Any, source: object, remedy: 
         shape = np.shape(numbers)
         if name not in arrays or arrays[name].shape != shape:
             raise DatasetError(source, f"it has no array {name} of shape {shape}", remedy)
-        values = jnp.array(arrays[name], jnp.result_type(numbers))
+        values = _on_device(arrays[name], jnp.result_type(numbers))
         if _is_key(leaf):
             return jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf))
         return values
@@ -62,7 +62,7 @@ def are_finite(tree: Any) -> bool:
 
 def online_weights(arrays: Mapping[str, Array]) -> Weights:
     """The tree of online weights among a checkpoint's arrays."""
-    online = {name: jnp.array(arrays[name]) for name in arrays if name.startswith("online/")}
+    online = {name: _on_device(arrays[name]) for name in arrays if name.startswith("online/")}
     return traverse_util.unflatten_dict(online, sep="/").get("online", {})
 
 
@@ -136,6 +136,11 @@ def matching_names(
             pairs[name] = their_arrays.get(inner_name, "")
         offered.update(their_arrays.values())
     return pairs, offered - set(pairs.values())
+
+
+def _on_device(array: Array, dtype: Any = None) -> jax.Array:
+    """A copy of `array`. `jnp.array` would compile a program for each shape."""
+    return jax.device_put(np.array(array, dtype))
 
 
 def _numbers_of(leaf: Any) -> Any:
