@@ -121,7 +121,9 @@ def test_a_finished_sweep_only_reports_and_imports_only_what_checks_its_settings
         as_if_trained(job)
     script = (
         "import sys; from offline_replay.cli.main import main; assert not main(sys.argv[1:])\n"
-        "assert not {'tensorflow', 'dopamine', 'distributed'} & set(sys.modules)"
+        "assert not {'tensorflow', 'dopamine', 'distributed'} & set(sys.modules)\n"
+        # It needs JAX to compare the runs' settings, but must leave the GPUs to the runs.
+        "assert sys.modules['jax'].config.jax_platforms == 'cpu'"
     )
     command = [sys.executable, "-c", script, *SWEEP, "--seeds=1,2"]
     ended = subprocess.run(command, check=True, capture_output=True, text=True)

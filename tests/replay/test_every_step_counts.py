@@ -22,7 +22,7 @@ def numbered(folder, episodes, stack_size=1, **options):
 
 
 @pytest.mark.filterwarnings("ignore:The game is not known")
-@settings(max_examples=50)
+@settings(max_examples=80)
 @given(EPISODES, st.integers(1, 4), st.integers(1, 12), st.integers(5, 40), st.data())
 def test_each_terminal_and_reward_can_be_sampled(
     tmp_path_factory, episodes, stack, horizon, rows, data
