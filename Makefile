@@ -12,7 +12,6 @@ demo: .venv/.product
 test: install
 	$(BIN)/python -m compileall -q offline_replay
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,NUMBA_BOUNDSCHECK=1 $(PYTEST) tests/storage/test_frame_store.py tests/storage/test_patches.py)
 
 test-fast: install
 	$(PYTEST) tests/replay tests/storage/formats/writing tests/storage/test_frame_store.py $(ARGS)
@@ -57,8 +56,9 @@ $(PEERS): benchmarks/peers.txt | install
 	$(PIP) install --no-deps --target $@ --requirement $<
 
 # Pins the newest releases for every supported Python. PyTorch stays where it is.
+# Release 0.7.0 of ml-dtypes works, but adds over half a second to every import of JAX.
 constraints: install
 	$(PIP) install uv
-	(echo opencv-python-headless; grep '^torch==' constraints.txt) | $(BIN)/uv pip compile \
-	  --quiet --universal --python-version 3.10 --upgrade --no-header --no-annotate \
-	  --extra dev --output-file constraints.txt setup.py - > /dev/null
+	(echo opencv-python-headless; echo 'ml-dtypes!=0.7.0'; grep '^torch==' constraints.txt) \
+	  | $(BIN)/uv pip compile --quiet --universal --python-version 3.10 --upgrade \
+	  --no-header --no-annotate --extra dev --output-file constraints.txt setup.py - > /dev/null

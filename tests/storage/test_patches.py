@@ -1,4 +1,5 @@
 import gzip
+import os
 import zlib
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from offline_replay.storage.zstd_library import DECOMPRESS, WORKSPACE
 from offline_replay.training.record_play import record
 from tests.handmade import flip_bit
 from tests.storage.scenes import arcade, horizon, stored, storm
+from tests.training.small_runs import ROOT, python
 
 
 def naive_decode(block, dictionary, size):
@@ -385,3 +387,10 @@ def test_a_flipped_bit_in_patches_is_noticed_and_mended(tmp_path):
         store = FrameStore([PackedFrames(source, description.header)], np.array([0]))
         with pytest.warns(DatasetWarning, match="is damaged"):
             assert np.array_equal(store.read(np.arange(len(frames))), frames)
+
+
+@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="this run already has the checks")
+def test_the_tests_of_frames_also_pass_with_every_index_checked():
+    files = [__file__, "tests/storage/test_frame_store.py"]
+    done = python("-m", "pytest", "--quiet", *files, cwd=ROOT, NUMBA_BOUNDSCHECK="1")
+    assert done.returncode == 0, done.stdout
