@@ -31,7 +31,7 @@ EXTRAS["dev"] = [
     "import-linter",
     "markdown-it-py",
     "mypy",
-    "pytest",
+    "pytest>=8.4",
     "pytest-xdist",
     "rliable>=1.2",
     "ruff",

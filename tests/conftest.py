@@ -1,6 +1,8 @@
+import functools
 import gc
 import os
 import shutil
+import sys
 from importlib.metadata import version
 
 import gin
@@ -18,7 +20,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Many tests and their child processes compile the same few networks.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / "build/jax"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # They run each for a few steps, so compiling quickly matters more than quick code. The test of
 # training without TensorFlow, `make demo` and `make check-install` keep XLA's own settings.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -26,12 +29,23 @@ if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that its relea
     QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
     QUICK_COMPILER += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and no core is free.
 PATHS = [str(ROOT / "tests/startup"), str(ROOT), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 
 
 def pytest_collection_finish():
+    if mlir := sys.modules.get("jax._src.interpreters.mlir"):
+        # JAX would load MLIR's dialects into a new context for each of thousands of programs.
+        mlir.make_ir_context = functools.cache(mlir.make_ir_context)
     gc.freeze()  # What was imported stays, so no later collection need visit it.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_what_a_file_left():
+    yield
+    gc.collect()
+    gc.freeze()  # JAX's caches grow to millions of objects.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
-"""Runs the examples in the README and the docs."""
+"""Runs the examples in the README, the docs and the notebook."""
 
+import json
 import multiprocessing
 import os
 import re
@@ -12,14 +13,14 @@ from pathlib import Path
 import pytest
 
 import offline_replay
-from offline_replay import train
+from offline_replay import load_policy, record, sweep, train
 from offline_replay.cli.main import COMMANDS, main, parse_arguments
 from tests import atari_head_trials as trials
 from tests.chance import seed_everything
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SHORT_RECORDING = ["--steps=4500", "--rows_per_suffix=1500", "--max_steps_per_episode=400"]
+SHORT_RECORDING = ["--steps=1800", "--rows_per_suffix=600", "--max_steps_per_episode=160"]
 SHORT_SCHEDULE = {
     "num_iterations": 1,
     "training_steps": 8,
@@ -135,6 +136,31 @@ def test_commands_run(page, recordings, tmp_path, cache_dir):
         (tmp_path / name).write_text(text)
     lines = [words for words in verbs(page) if not makes_the_manuals_data(words)]
     in_new_process(tmp_path, run_verbs, lines)
+
+
+def run_notebook(path):
+    """With less data and shorter runs."""
+    offline_replay.record = lambda *given, **more: record(*given, **more | {"steps": 500})
+    shorter = SHORT_SCHEDULE | {"seeds": [0]}
+    offline_replay.sweep = lambda *given, **more: sweep(*given, **more | shorter)
+    names = vars(sys.modules["__main__"])  # as in a kernel
+    names["__name__"] = "__main__"
+    for cell in json.loads(path.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+
+    runs = names["runs"]
+    assert [(run.config, run.status) for run in runs] == [
+        (config, "trained") for config in ("mine", "dqn", "cql")
+    ]
+    assert sorted(names["table"].scores.config) == ["cql", "dqn", "mine"]
+    assert (
+        load_policy(runs[0].folder).action_values(names["data"].states(1)[:2].state).shape[0] == 2
+    )
+
+
+def test_the_notebook_goes_from_recording_to_curves(tmp_path):
+    in_new_process(tmp_path, run_notebook, ROOT / "examples/compare_methods.ipynb")
 
 
 @pages_with(commands)

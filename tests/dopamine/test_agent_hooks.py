@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.training.small_runs import python, recorded
+from tests.training.small_runs import SMALL_SCREEN, python, recorded, small_breakout
 
 PLAIN = "WrappedReplayBuffer.wrapped_memory = "
 PRIORITIZED = "WrappedPrioritizedReplayBuffer.wrapped_memory = "
@@ -69,7 +69,11 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("launcher")
     common = [
         "import gin.tf.external_configurables",
-        f"FixedReplayBuffer.data_dir = '{recorded(tmp_path_factory.getbasetemp(), 'Breakout')}'",
+        f"FixedReplayBuffer.data_dir = '{small_breakout(tmp_path_factory.getbasetemp())}'",
+        SMALL_SCREEN,
+        "DQNAgent.observation_shape = (20, 20)",
+        "RainbowAgent.observation_shape = (20, 20)",
+        "JaxRainbowAgent.observation_shape = (20, 20)",
         f"CARTPOLE = '{recorded(tmp_path_factory.getbasetemp(), 'CartPole-v1')}'",
         "FixedReplayBuffer.batch_size = 2",
         "create_atari_environment.game_name = 'Breakout'",

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gin
 import numpy as np
 
 from offline_replay import ReplayWriter, record
+from offline_replay.training.config.gin_files import load_gin
 from offline_replay.training.train import train
 
 ROOT = Path(__file__).parents[2]
+SMALL_SCREEN = "AtariPreprocessing.screen_size = 20"
 BRIEFLY = [
     "FixedReplayRunner.num_iterations = 2",
     "FixedReplayRunner.training_steps = 8",
@@ -26,6 +29,16 @@ def recorded(base, game):
     """One recording for all the tests of a process, in two or more suffixes."""
     run = base / "recorded" / game / "1"
     record(run, game, steps=300, rows_per_suffix=160, max_steps_per_episode=70)
+    return run
+
+
+@functools.cache
+def small_breakout(base):
+    """Frames of 20 by 20, on which Dopamine's networks have a thirteenth of their weights."""
+    run = base / "small" / "Breakout" / "1"
+    load_gin(["dqn"], [SMALL_SCREEN])
+    record(run, "Breakout", steps=300, rows_per_suffix=160, max_steps_per_episode=70)
+    gin.clear_config()
     return run
 
 

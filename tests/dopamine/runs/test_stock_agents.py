@@ -14,7 +14,14 @@ from offline_replay.training.config.gin_files import SHIPPED, load_gin, plain_er
 from offline_replay.training.load_policy import load_policy
 from offline_replay.training.policies.evaluate import evaluate
 from offline_replay.training.runs.results import read_results
-from tests.training.small_runs import BRIEFLY, moved, python, train_briefly, train_command
+from tests.training.small_runs import (
+    BRIEFLY,
+    moved,
+    python,
+    small_breakout,
+    train_briefly,
+    train_command,
+)
 
 # DQN goes last, because building it would hide the need of the others for graph mode.
 TENSORFLOW = ["tf_iqn", "tf_rainbow", "tf_dqn"]
@@ -133,9 +140,13 @@ def test_tensorflow_agents(breakout, cartpole, tmp_path):
 
 
 @pytest.mark.parametrize("name", JAX)
-def test_jax_agent(name, breakout, tmp_path):
+def test_jax_agent(name, breakout, tmp_path, tmp_path_factory):
+    bindings = [GAME]
+    if name == "jax_full_rainbow":  # Its noisy and duelling layers have 16 million weights.
+        breakout = small_breakout(tmp_path_factory.getbasetemp())
+        bindings.append("JaxDQNAgent.observation_shape = (20, 20)")
     # The data is far shorter than min_replay_history, below which stock agents skip training.
-    train_briefly(tmp_path, breakout, f"stock/{name}", GAME)
+    train_briefly(tmp_path, breakout, f"stock/{name}", *bindings)
     before, after = jax_weights(tmp_path, 0), jax_weights(tmp_path, 1)
     # A duelling head's advantages keep their mean, but nearly every array must move.
     assert sum(moved({n: before[n]}, after) for n in before) >= len(before) - 2

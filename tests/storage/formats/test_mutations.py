@@ -79,8 +79,8 @@ def run_rounds(name, one_round, expected, rounds=ROUNDS // 10):
     outcomes = collections.Counter()
     try:
         for seed in range(rounds):
-            # Only a watchdog thread can end a hang in compiled code.
-            faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
+            if seed % 100 == 0:  # Only a watchdog thread can end a hang in compiled code.
+                faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
             outcomes[one_round(random.Random(f"{name} {seed}"))] += 1
     except BaseException:
         print(f"{name}: round {seed} failed")
@@ -91,12 +91,17 @@ def run_rounds(name, one_round, expected, rounds=ROUNDS // 10):
     assert outcomes.keys() >= expected
 
 
+def rewrite(path, content):
+    path.unlink(missing_ok=True)  # ext4 waits for the disk when a file is truncated and written.
+    path.write_bytes(content)
+
+
 @contextlib.contextmanager
 def replaced(path, content):
     original = path.read_bytes()
-    path.write_bytes(content)
+    rewrite(path, content)
     yield
-    path.write_bytes(original)
+    rewrite(path, original)
 
 
 def test_damage_to_stored_bytes_never_changes_the_data(tmp_path):
@@ -190,7 +195,7 @@ def test_an_array_that_we_accept_is_what_numpy_reads(tmp_path):
 
     def one_round(rng):
         content = mutate(rng.choice(contents), rng)
-        (tmp_path / "array").write_bytes(content)
+        rewrite(tmp_path / "array", content)
         try:
             ours = read_array(Location.parse(tmp_path / "array"))
         except DatasetError:
@@ -224,7 +229,7 @@ def test_a_set_that_we_accept_is_what_pickle_reads(tmp_path):
 
     def one_round(rng):
         content = mutate(rng.choice(contents), rng)
-        (tmp_path / "set").write_bytes(content)
+        rewrite(tmp_path / "set", content)
         try:
             ours = read_index_set(Location.parse(tmp_path / "set"), 100)
         except DatasetError:
@@ -267,10 +272,10 @@ def test_a_mutated_packed_file_never_gives_a_wrong_frame(tmp_path, codec):
     def one_round(rng):
         part = rng.randrange(len(edges))
         is_forged = part == len(edges) - 1
-        path.unlink()
-        path.write_bytes(
-            with_a_false_description(rng) if is_forged else mutate(sound, rng, edges[part:][:2])
-        )
+        if is_forged:
+            rewrite(path, with_a_false_description(rng))
+        else:
+            rewrite(path, mutate(sound, rng, edges[part:][:2]))
         try:
             PackedFile(path).check()
             outcome = "harmless"
@@ -314,8 +319,7 @@ def test_a_mutated_standalone_file_never_gives_wrong_data(tmp_path):
     def one_round(rng):
         is_forged = rng.random() < 0.6
         within = rng.choice([(0, 16), (0, start), (start, len(sound))])
-        path.unlink()
-        path.write_bytes(forged(rng) if is_forged else mutate(sound, rng, within))
+        rewrite(path, forged(rng) if is_forged else mutate(sound, rng, within))
         problems = verify_checkpoint(*find_checkpoints(path)).problems
         assert is_forged or bool(problems) == (path.read_bytes() != sound)
         json.dumps(as_json(summarise(find_checkpoints(path))))
