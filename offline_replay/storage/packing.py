@@ -30,11 +30,13 @@ from offline_replay.system.arrays import Array
 SIZE_GOAL = 1.0
 SIZE_LIMITS = {PATCHES: 2.0, ZSTD: 1.25}
 
-# Rows a block and scenes. Each pair packs smaller than the one before, and decodes slower.
+# Rows a block and scenes. Each pair packs smaller than the one before, at a price: more scenes
+# take memory and time to pack, and longer blocks decode slower.
 _PATCH_FORMS = ((8, 64), (8, 256), (32, 256))
-# Nearly every frame of a busy game starts from a scene, so a long block saves nothing there.
-_BUSY_FORMS = ((4, 64), (4, 256), (32, 256))
-_BUSY_SHARES = (1 / 12, 1 / 4)  # of the raw size, that the gzip of such frames takes
+# Nearly every frame of a busy game starts from a scene. So a long block saves little there, and
+# more scenes make its patches both smaller and quicker to decode.
+_BUSY_FORMS = ((4, 256), (8, 256), (32, 256))
+_BUSY_SHARES = (1 / 25, 1 / 4)  # of the raw size, that the gzip of such frames takes
 # Larger blocks compress better and decode slower, so they are used only to keep to the limit.
 _ZSTD_GROWTH = (1, 2, 4, 8)
 _MIN_ZSTD_ROWS = 4  # a state and its successor then span exactly two blocks
@@ -120,10 +122,11 @@ def _forms(header: Header, source_bytes: int | None) -> list[_Form]:
         return zstd
 
     pairs = list(_PATCH_FORMS)
-    if _BUSY_SHARES[0] < (source_bytes or 0) / header.nbytes < _BUSY_SHARES[1]:
-        pairs = list(_BUSY_FORMS)
-    if source_bytes is not None and source_bytes < _GOAL_SOURCE_BYTES:
-        del pairs[1:]
+    if source_bytes is not None:
+        if source_bytes < _GOAL_SOURCE_BYTES:
+            del pairs[1:]
+        elif _BUSY_SHARES[0] < source_bytes / header.nbytes < _BUSY_SHARES[1]:
+            pairs = list(_BUSY_FORMS)
     patches = [_Form(PATCHES, rows, SIZE_GOAL, scenes) for rows, scenes in pairs]
     patches[-1] = patches[-1]._replace(size_limit=SIZE_LIMITS[PATCHES])
     return patches + zstd

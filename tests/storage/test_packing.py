@@ -54,11 +54,18 @@ def test_patches_are_kept_only_within_their_limit(tmp_path, tries, monkeypatch, 
     assert pack(tmp_path / "again.gz", arcade(2000)).description.codec == codec
 
 
-def test_busy_frames_get_short_blocks(tmp_path, tries):
-    frames = arcade(600)
-    frames[:, 20:24] = np.random.default_rng(0).integers(0, 256, (600, 4, 48))
+@pytest.mark.parametrize(
+    ("rows", "noisy_lines", "first_form"),
+    [(3000, 2, (4, 256)), (1500, 4, (4, 256)), (600, 4, (8, 64)), (9000, 0, (8, 64))],
+    ids=["busy", "busier", "too short for many scenes", "calm"],
+)
+def test_busy_frames_get_short_blocks_and_many_scenes(
+    tmp_path, tries, rows, noisy_lines, first_form
+):
+    frames = arcade(rows)
+    frames[:, :noisy_lines] = np.random.default_rng(0).integers(0, 256, (rows, noisy_lines, 48))
     pack(tmp_path / "frames.gz", frames)
-    assert forms(tries) == [("patches", 4, 64)]
+    assert forms(tries)[0] == ("patches", *first_form)
 
 
 def test_patches_larger_than_their_gzip_get_more_scenes(tmp_path, tries, monkeypatch):
