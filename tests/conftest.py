@@ -48,6 +48,14 @@ def _collect_what_a_file_left():
     gc.freeze()  # JAX's caches grow to millions of objects.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _keep_out_of_the_checkout():
+    before = set(ROOT.glob("[!.]*"))
+    yield
+    added = set(ROOT.glob("[!.]*")) - before - {ROOT / "build"}
+    assert not added, "A test wrote into the checkout. It should change to its tmp_path first."
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _keep_out_of_the_users_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

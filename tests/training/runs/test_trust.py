@@ -46,6 +46,7 @@ def become_another_user(monkeypatch, tmp_path):
 def test_a_strangers_code_waits_for_trust_once(runs, tmp_path, monkeypatch):
     expected = load_policy(runs / "own").action_values(STATES)
     become_another_user(monkeypatch, tmp_path)
+    monkeypatch.chdir(tmp_path)  # where the report draws its curves
     load_policy(runs / "baseline")
     assert len(load_results(runs)) == 2 and main(["report", str(runs)]) == 0
     with pytest.raises(DatasetError, match="trust=True"):
