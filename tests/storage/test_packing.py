@@ -64,8 +64,8 @@ def test_busy_frames_get_short_blocks_and_many_scenes(
 ):
     frames = arcade(rows)
     frames[:, :noisy_lines] = np.random.default_rng(0).integers(0, 256, (rows, noisy_lines, 48))
-    pack(tmp_path / "frames.gz", frames)
-    assert forms(tries)[0] == ("patches", *first_form)
+    pack(tmp_path / "frames.0.gz", frames)  # Suffix 0 takes no dictionary from an earlier case.
+    assert forms(tries) == [("patches", *first_form)]
 
 
 def test_patches_larger_than_their_gzip_get_more_scenes(tmp_path, tries, monkeypatch):
