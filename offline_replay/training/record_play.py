@@ -19,7 +19,13 @@ from offline_replay.envs.playing import RECORDING, Arena, PlayedStep, Rules, req
 from offline_replay.envs.policies import BreakoutScript
 from offline_replay.envs.schedule import Schedule
 from offline_replay.envs.spaces import is_discrete
-from offline_replay.errors import DatasetError, UsageError, require_flags, require_positive
+from offline_replay.errors import (
+    DatasetError,
+    UsageError,
+    require_flags,
+    require_one_of,
+    require_positive,
+)
 from offline_replay.replay.episodes.corpus import Corpus
 from offline_replay.replay.episodes.episode import Episode
 from offline_replay.replay.episodes.opening import open_checkpoints
@@ -252,9 +258,10 @@ def _checked_policy(policy: str | None, checkpoint: object) -> str:
         if policy is not None:
             raise UsageError("Give a policy or a checkpoint, not both.")
         return "checkpoint"
-    if policy not in (None, *POLICIES):
-        raise UsageError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}.")
-    return policy or "random"
+    if policy is None:
+        return "random"
+    require_one_of("policy", policy, POLICIES)
+    return policy
 
 
 def _set_up(

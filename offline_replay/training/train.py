@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from offline_replay.errors import UsageError
+from offline_replay.errors import UsageError, require_one_of
 from offline_replay.training.config.gin_files import (
     AGENT_NAMES,
     correct_known_misspelling,
@@ -106,8 +106,8 @@ def train(
     check_settings(given | {"agent_name": agent_name})
     files = [correct_known_misspelling(name) for name in as_texts("gin_files", gin_files)]
     bindings = as_texts("gin_bindings", gin_bindings)
-    if agent_name is not None and agent_name not in AGENT_NAMES:
-        raise UsageError(f"agent_name must be one of {', '.join(AGENT_NAMES)}, not {agent_name!r}.")
+    if agent_name is not None:
+        require_one_of("agent_name", agent_name, AGENT_NAMES)
     require_gin_files(files)
     return _run(base_dir, files, bindings, agent_name, given)
 
