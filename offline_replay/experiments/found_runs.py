@@ -141,12 +141,14 @@ def _read_runs(file: Path) -> Iterator[FoundRun]:
     record = read_record(home)
     data = _read_data(home)
     diverged = _divergence(training, record, _last_update(stored))
+    start = None
     start_updates = None
     if (home / START_FILE_NAME).exists():
-        start_updates = _last_update(read_results(home / START_FILE_NAME))
+        start = read_results(home / START_FILE_NAME)
+        start_updates = _last_update(start)
     for results in stored.by_game():
         curve = _curve(results)
-        pretraining = _read_pretraining(file.parent, results, record)
+        pretraining = _pretraining(start, results, record)
         yield FoundRun(
             file.parent,
             results,
@@ -169,15 +171,17 @@ def _curve(results: Results) -> dict[int, float]:
     return curve
 
 
-def _read_pretraining(folder: Path, results: Results, record: Record | None) -> Pretraining | None:
+def _pretraining(
+    start: Results | None, results: Results, record: Record | None
+) -> Pretraining | None:
     """None unless the run plays, and took all of its weights from a run of the same game."""
     if record is None or not any(entry.env_steps for entry in results.iterations):
         return None
     settings = record.settings
     takes_all = settings.get("init_checkpoint_dir") and settings.get("init_networks") is None
-    if not (takes_all and (folder / START_FILE_NAME).exists()):
+    if start is None or not takes_all:
         return None
-    for earlier in read_results(folder / START_FILE_NAME).by_game():
+    for earlier in start.by_game():
         if earlier.game == results.game:
             return Pretraining(_last_update(earlier), _curve(earlier))
     return None
